@@ -1,0 +1,80 @@
+"""Pickled messages over a private socket pair, between the run and one of its own children."""
+
+import asyncio
+import pickle
+import socket
+import struct
+import sys
+import threading
+from typing import Any, Self
+
+_LENGTH = struct.Struct("!Q")
+
+
+def _frame(message: object) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+class Channel:
+    """The run's end."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def open(cls, sock: socket.socket) -> Self:
+        return cls(*await asyncio.open_connection(sock=sock, limit=2**22))
+
+    def send(self, message: object) -> None:
+        """Never blocks or raises: a dead child shows in `receive`."""
+        if not self._writer.is_closing():
+            self._writer.write(_frame(message))
+
+    async def receive(self) -> Any:
+        """Raises `EOFError` once the child has gone."""
+        try:
+            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            return pickle.loads(await self._reader.readexactly(length))
+        except OSError as error:
+            raise EOFError from error
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+
+class ParentChannel:
+    """The child's end. Any thread may send; one receives."""
+
+    def __init__(self) -> None:
+        self._socket = socket.socket(fileno=int(sys.argv.pop()))
+        self._socket.set_inheritable(False)
+        self._socket.setblocking(True)
+        self._sending = threading.Lock()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: object) -> None:
+        frame = _frame(message)
+        with self._sending:
+            self._socket.sendall(frame)
+
+    def receive(self) -> Any:
+        """Raises `EOFError` once the run has gone."""
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        return pickle.loads(self._read(length))
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        unfilled = memoryview(data)
+        while unfilled:
+            try:
+                received = self._socket.recv_into(unfilled)
+            except ConnectionError as error:
+                raise EOFError from error
+            if not received:
+                raise EOFError
+            unfilled = unfilled[received:]
+        return data

@@ -1,0 +1,111 @@
+"""Starts a process under a guard, and watches and stops it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from etude.processes.channel import Channel
+
+_GUARD = Path(__file__).with_name("guard.py")
+_STOP_TIMEOUT_S = 6.0
+
+
+class Child:
+    """A command and all its descendants. Its output is appended to `log`; `pid` is its guard's."""
+
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        log: Path,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        self.name = name
+        self.log = log
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as output:
+            self._log_start = output.tell()
+            # Its own session keeps a terminal's Ctrl-C from reaching it before the run has saved.
+            self._guard = subprocess.Popen(
+                [sys.executable, "-P", str(_GUARD), ",".join(map(str, pass_fds)), *command],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                cwd=cwd,
+                env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},
+                pass_fds=pass_fds,
+                start_new_session=True,
+            )
+        self.pid = self._guard.pid
+        self._exited = asyncio.Event()
+        threading.Thread(target=self._watch, args=[asyncio.get_running_loop()], daemon=True).start()
+
+    @property
+    def exit_code(self) -> int | None:
+        """None while it runs; negative for a signal."""
+        return self._guard.returncode
+
+    async def wait(self) -> None:
+        """Returns once the command and its descendants are gone."""
+        await self._exited.wait()
+
+    async def stop(self) -> None:
+        """Sends SIGTERM to the whole tree, then SIGKILL after a short grace."""
+        self._close_lifeline()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.wait(), _STOP_TIMEOUT_S)
+        self._guard.kill()
+
+    def describe_exit(self) -> str:
+        """How it ended, the last lines that it wrote, and where the rest is."""
+        code = self.exit_code
+        if code is None:
+            ending = "stopped answering"
+        elif code == -signal.SIGKILL:
+            ending = "was killed by SIGKILL, which is also how a system that is out of memory ends a process"
+        elif code < 0:
+            ending = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        else:
+            ending = f"exited with code {code}"
+        return f"{self.name} {ending}.{self.describe_log()}"
+
+    def describe_log(self, lines: int = 5) -> str:
+        """The last lines that it wrote and the log's path, each on a new line."""
+        tail: list[str] = []
+        with contextlib.suppress(OSError), self.log.open("rb") as file:
+            file.seek(max(self._log_start, self.log.stat().st_size - 2000))
+            tail = file.read().decode(errors="replace").strip().splitlines()[-lines:]
+        return "".join(f"\n  {line}" for line in tail) + f"\nIts log: {self.log}"
+
+    def _close_lifeline(self) -> None:
+        if self._guard.stdin:
+            self._guard.stdin.close()
+
+    def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self._guard.wait() == -signal.SIGKILL:
+            # The guard itself may have been the one killed, leaving its process group behind.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._close_lifeline()
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(self._exited.set)
+
+
+async def start_module(
+    name: str, module: str, log: Path, cwd: Path | None = None, env: Mapping[str, str] | None = None
+) -> tuple[Child, Channel]:
+    """Runs `python -m module`, which opens a `ParentChannel` to talk to the returned channel."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        channel = await Channel.open(ours)
+        command = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
+        return Child(name, command, log, cwd, env, [theirs.fileno()]), channel

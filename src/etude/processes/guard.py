@@ -1,0 +1,97 @@
+"""Runs one command, and ends every process below it when the command or the run ends.
+
+Usage: python guard.py FDS COMMAND...
+
+The run holds the other end of standard input, so the guard sees even a SIGKILL as an end of file.
+On Linux orphans are re-parented to the guard, so a double fork or a new session does not escape.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+GRACE_S = 2.0
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _reap(command_pid: int) -> int | None:
+    """Collects every child that has ended, and returns the command's exit code if it is among them."""
+    code = None
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == command_pid:
+                code = os.waitstatus_to_exitcode(ended[1])
+    return code
+
+
+def _end_descendants(command_pid: int) -> None:
+    deadline = time.monotonic() + GRACE_S
+    asked: set[psutil.Process] = set()
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                if time.monotonic() > deadline:
+                    process.kill()
+                elif process not in asked:
+                    process.terminate()
+                    asked.add(process)
+        time.sleep(0.01)
+        _reap(command_pid)
+
+
+def _wait(command_pid: int, run_pid: int, wakeups: int) -> int:
+    """Returns the command's exit code, or minus SIGTERM if it is time to end it."""
+    while (code := _reap(command_pid)) is None:
+        readable = select.select([sys.stdin, wakeups], [], [], 1.0)[0]
+        signals = os.read(wakeups, 512) if wakeups in readable else b""
+        # A fork of the run can keep the pipe open after the run has gone, hence the parent check.
+        if sys.stdin in readable or signal.SIGTERM in signals or os.getppid() != run_pid:
+            return -signal.SIGTERM
+    return code
+
+
+def main() -> None:
+    run_pid = os.getppid()
+    fds = [int(fd) for fd in sys.argv[1].split(",") if fd]
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    wakeups, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    try:
+        command = subprocess.Popen(
+            sys.argv[2:],
+            stdin=subprocess.DEVNULL,
+            pass_fds=fds,
+            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+    except OSError as error:
+        print(f"Cannot run {sys.argv[2]}: {error.strerror}", file=sys.stderr)
+        sys.exit(127)
+    for fd in fds:
+        os.close(fd)
+    code = _wait(command.pid, run_pid, wakeups)
+    _end_descendants(command.pid)
+    if code < 0:  # die the way the command did, so that the run can name the signal
+        with contextlib.suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main()

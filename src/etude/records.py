@@ -1,0 +1,103 @@
+"""The nouns that Etude's parts hand to each other."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Task = dict[str, Any]
+Message = dict[str, Any]
+Split = Literal["train", "val"]
+Outcome = Literal["scored", "failed", "unscored"]
+FinishReason = Literal["stop", "length"]
+Stage = Literal["untrained", "warm_start", "rl"]
+
+
+@dataclass(frozen=True)
+class LLM:
+    """What an agent is given for one attempt at one task."""
+
+    base_url: str
+    api_key: str = field(repr=False)
+    options: dict[str, Any] = field(default_factory=dict)
+    services: dict[str, str] = field(default_factory=dict)
+    split: Split = "train"
+    episode_id: str = ""
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    """An episode to run. Its seed decides every token that its calls sample."""
+
+    episode_id: str
+    group_id: str
+    split: Split
+    task: Task
+    seed: int
+    temperature: float
+    max_tokens: int
+
+
+@dataclass
+class Call:
+    """One model request and its reply. The token fields are empty for an outside endpoint."""
+
+    id: str
+    role: str
+    messages: list[Message]
+    reply: str
+    finish_reason: FinishReason
+    temperature: float
+    max_tokens: int
+    prompt_ids: list[int] = field(default_factory=list)
+    completion_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)  # the weights that sampled each token
+
+
+@dataclass
+class Episode:
+    """One run of the agent on one task."""
+
+    episode_id: str
+    group_id: str
+    split: Split
+    task: Task
+    step: int = 0
+    stage: Stage = "rl"
+    answer: Any = None
+    outcome: Outcome = "unscored"
+    reward: float | None = None
+    advantage: float | None = None
+    scores: dict[str, float] = field(default_factory=dict)  # the scorer's other numbers
+    error: str | None = None  # why it failed or is unscored
+    attempts: int = 1
+    calls: list[Call] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Results on validation tasks. A failed episode counts as wrong; an unscored one is left out."""
+
+    stage: Stage
+    step: int
+    reward_mean: float
+    episodes_scored: int
+    episodes_failed: int
+    episodes_unscored: int
+    scores: dict[str, float]
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """A finished run: its folder, its last step and its validations, oldest first."""
+
+    run_dir: Path
+    step: int
+    validations: list[Evaluation]
+
+
+def derive_seed(*parts: object) -> int:
+    """A 63-bit seed that depends on nothing but its parts, so a resumed run draws the same ones."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "big") >> 1

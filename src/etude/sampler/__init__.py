@@ -1,0 +1,1 @@
+"""Token generation: the protocol, and the samplers behind it."""
