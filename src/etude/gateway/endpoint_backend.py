@@ -1,0 +1,141 @@
+"""Answers calls with an outside OpenAI-compatible endpoint, for evaluation."""
+
+import asyncio
+import re
+from typing import Any
+
+import aiohttp
+from pydantic_core import from_json, to_json
+
+from etude.errors import ConfigError
+from etude.gateway.errors import ApiError, Fault, Refusal
+from etude.gateway.request import ModelRequest
+from etude.gateway.session import Session
+from etude.records import Call, FinishReason
+
+_CONNECT_TIMEOUT_S = 10
+_RETRIED_STATUSES = {408, 409, 429}
+_CONTEXT_OVERFLOW = re.compile(r"context[ _](length|size|window)|prompt is too long", re.IGNORECASE)
+
+
+class EndpointBackend:
+    def __init__(
+        self,
+        base_url: str,
+        model: str,
+        api_key: str | None,
+        *,
+        deadline_s: float = 600,  # for one call, with its retries
+        retry_waits_s: tuple[float, ...] = (0.5, 2, 8),
+    ) -> None:
+        if not re.match(r"https?://[^/]", base_url):
+            raise ConfigError("The endpoint must be a URL such as http://localhost:8000/v1.")
+        self.model_name = model
+        self._base_url = base_url.rstrip("/")
+        self._api_key = (api_key or "").strip()
+        self._deadline_s = deadline_s
+        self._retry_waits_s = retry_waits_s
+        self._limit_field = "max_tokens"
+        self._client: aiohttp.ClientSession | None = None
+
+    async def close(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            await client.close()
+
+    async def complete(self, request: ModelRequest, session: Session) -> Call:
+        temperature, max_tokens = session.spec.temperature, request.token_limit(session.spec)
+        is_chat = request.prompt is None
+        fields: dict[str, Any] = {"model": self.model_name, "temperature": temperature}
+        fields |= {"messages": request.messages} if is_chat else {"prompt": request.prompt}
+        if request.stop:
+            fields["stop"] = request.stop
+        call_id, _ = session.identify_call(to_json(fields))
+        try:
+            async with asyncio.timeout(self._deadline_s):
+                body = await self._post_with_retries(fields, max_tokens, is_chat)
+        except TimeoutError:
+            raise _fault(f"gave no reply in {self._deadline_s:g} s; lower agent.concurrency") from None
+        reply, finish_reason = _parse_reply(body, is_chat)
+        return Call(call_id, request.role, request.messages, reply, finish_reason, temperature, max_tokens)
+
+    async def _post_with_retries(self, fields: dict[str, Any], max_tokens: int, is_chat: bool) -> bytes:
+        path = "/chat/completions" if is_chat else "/completions"
+        waits = iter(self._retry_waits_s)
+        while True:
+            limit_field = self._limit_field if is_chat else "max_tokens"
+            asked_wait_s = 0
+            try:
+                status, body, asked_wait_s = await self._post(path, fields | {limit_field: max_tokens})
+            except aiohttp.ClientError as error:
+                cause = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
+                failure: ApiError = _fault(f"cannot be reached ({cause}); check its URL and that it is up")
+            else:
+                if status == 200:
+                    return body
+                failure = self._explain(status, body)
+                # OpenAI's newer models refuse the older name, and some other servers know no other.
+                if is_chat and limit_field == "max_tokens" and _wants_newer_limit_field(body):
+                    self._limit_field = "max_completion_tokens"
+                    continue
+                if status < 500 and status not in _RETRIED_STATUSES:
+                    raise failure
+            if isinstance(failure, Refusal) or (wait_s := next(waits, None)) is None:
+                raise failure
+            await asyncio.sleep(max(wait_s, min(asked_wait_s, 60)))
+
+    async def _post(self, path: str, fields: dict[str, Any]) -> tuple[int, bytes, int]:
+        """The status, the body, and the seconds that the endpoint asks us to wait."""
+        if self._client is None:
+            self._client = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0),  # agent.concurrency is the limit
+                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
+                headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else None,
+                trust_env=True,
+            )
+        async with self._client.post(self._base_url + path, json=fields, allow_redirects=False) as response:
+            retry_after = response.headers.get("Retry-After", "")
+            return response.status, await response.read(), int(retry_after) if retry_after.isdecimal() else 0
+
+    def _explain(self, status: int, body: bytes) -> ApiError:
+        if status in (401, 403):  # their text often quotes part of the key
+            return _fault(f"refused the API key (HTTP {status}); give it a valid one")
+        error = _error_fields(body)
+        message = str(error.get("message") or body.decode(errors="replace"))
+        message = (message.replace(self._api_key, "***") if self._api_key else message)[:500]
+        param = str(error.get("param"))
+        if status in (400, 413, 422):
+            if _CONTEXT_OVERFLOW.search(f"{error.get('code')} {message}"):
+                return Refusal(message, "messages", code="context_length_exceeded")
+            if param.startswith(("messages", "prompt", "stop")):  # the only fields that the agent chose
+                return Refusal(message, param)
+        return _fault(f"answered HTTP {status}: {message}")
+
+
+def _fault(what_happened: str) -> Fault:
+    return Fault(f"The endpoint {what_happened}", code="endpoint_failed", status=502)
+
+
+def _error_fields(body: bytes) -> dict[str, Any]:
+    try:
+        parsed = from_json(body)
+    except ValueError:
+        return {}
+    error = parsed.get("error", parsed) if isinstance(parsed, dict) else None
+    return error if isinstance(error, dict) else {}
+
+
+def _wants_newer_limit_field(body: bytes) -> bool:
+    error = _error_fields(body)
+    return error.get("param") == "max_tokens" and error.get("code") == "unsupported_parameter"
+
+
+def _parse_reply(body: bytes, is_chat: bool) -> tuple[str, FinishReason]:
+    try:
+        choice = from_json(body)["choices"][0]
+        text = choice["message"].get("content") if is_chat else choice["text"]
+        if text is None or isinstance(text, str):
+            return text or "", "length" if choice.get("finish_reason") == "length" else "stop"
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    raise _fault("did not answer with a completion; check that its URL ends in /v1")

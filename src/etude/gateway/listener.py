@@ -1,0 +1,85 @@
+"""A loopback socket, set up for hundreds of agents that connect at once and think for minutes."""
+
+import logging
+import resource
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from etude.errors import RunError
+from etude.gateway.errors import Refusal
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 4 * 2**20
+_HOST = "127.0.0.1"
+_BACKLOG = 4096
+_OPEN_FILES = 10_240  # the most that macOS grants
+_KEEPALIVE_S = 365 * 86_400  # closing an idle connection races with the client's next request
+
+
+class Listener:
+    def __init__(self, handler: Callable[[web.Request], Awaitable[web.Response]]) -> None:
+        self._handler = handler
+        self._runner: web.AppRunner | None = None
+        self.url = ""
+
+    async def start(self) -> None:
+        _raise_open_file_limit()
+        app = web.Application(client_max_size=MAX_BODY_BYTES + 1)
+        app.router.add_route("*", "/{path:.*}", self._handler)
+        logger.addFilter(_hide_raw_request)
+        self._runner = web.AppRunner(
+            app,
+            handler_cancellation=True,  # a client that leaves cancels its call
+            keepalive_timeout=_KEEPALIVE_S,
+            shutdown_timeout=1,
+            auto_decompress=False,
+            access_log=None,
+            logger=logger,
+        )
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, _HOST, 0, backlog=_BACKLOG).start()
+        except OSError as error:
+            await self.stop()
+            raise RunError(f"The gateway cannot listen on {_HOST}: {error}") from error
+        self.url = f"http://{_HOST}:{self._runner.addresses[0][1]}"
+
+    async def stop(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            await runner.cleanup()
+
+
+async def read_body(http: web.Request) -> bytes:
+    try:
+        if (http.content_length or 0) <= MAX_BODY_BYTES:
+            with suppress(web.HTTPRequestEntityTooLarge):
+                return await http.read()
+    except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
+        raise Refusal("The body was cut off or badly framed.", code="invalid_json") from None
+    raise Refusal(
+        f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB; shorten the prompt.",
+        code="request_too_large",
+        status=413,
+    )
+
+
+def _raise_open_file_limit() -> None:
+    """Each agent holds a connection, and the usual soft limit is 1,024 files, or 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _hide_raw_request(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the line that it could not parse, which may hold a key."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args = "A client sent malformed HTTP (%s)", (type(error).__name__,)
+        record.exc_info = None
+    return True

@@ -1,0 +1,141 @@
+"""What becomes of each field that OpenAI's two completion routes share."""
+
+import math
+from typing import Any
+
+from pydantic_core import from_json
+
+from etude.gateway.errors import Refusal, unsupported
+from etude.gateway.request import ModelRequest
+from etude.records import Message
+
+MAX_NESTING = 200  # the JSON parser's own limit
+MAX_ROLE_CHARS = 256
+MAX_STOP_STRINGS = 16
+MAX_STOP_CHARS = 256
+
+_READ = {"model", "max_tokens", "max_completion_tokens", "stop"}
+_IGNORED = {
+    "metadata",
+    "parallel_tool_calls",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "stream_options",
+    "user",
+}
+# The run decides these. Each maps to the values that ask for nothing.
+_OVERRIDDEN_NUMBERS: dict[str, tuple[float, ...]] = {
+    "temperature": (),
+    "seed": (),
+    "top_p": (1,),
+    "top_k": (-1, 0),
+    "min_p": (0,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+}
+_OVERRIDDEN_OPTIONS = {"chat_template_kwargs", "reasoning_effort", "verbosity"}
+# Dropping one of these would change the reply's shape or meaning. Each maps to its harmless values.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "logit_bias": ({},),
+    "logprobs": (False,),
+    "modalities": (["text"],),
+    "moderation": (),
+    "n": (1,),
+    "response_format": ({"type": "text"},),
+    "stream": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_logprobs": (0,),
+    "web_search_options": (),
+}
+
+
+def parse_body(body: bytes) -> dict[str, Any]:
+    try:
+        fields = from_json(body, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise Refusal(
+            f"The body is not valid JSON: {error}. Send UTF-8 with no NaN, no lone surrogates "
+            f"and at most {MAX_NESTING} levels of nesting.",
+            code="invalid_json",
+        ) from None
+    if not isinstance(fields, dict):
+        raise Refusal("The body must be a JSON object.", code="invalid_json")
+    return fields
+
+
+def parse_fields(
+    fields: dict[str, Any], role: str | None, messages: list[Message], prompt: str | list[int] | None = None
+) -> ModelRequest:
+    """Reads the fields that are left once the route has taken its messages or prompt."""
+    sampling = _parse_sampling(fields)
+    model = _parse_name(fields.get("model") or role, "model")
+    limits = [_parse_limit(fields, name) for name in ("max_tokens", "max_completion_tokens")]
+    return ModelRequest(
+        role=_parse_name(role, "X-Etude-Role") if role else model,
+        model=model,
+        messages=messages,
+        prompt=prompt,
+        max_tokens=min(filter(None, limits), default=None),
+        stop=_parse_stop(fields.get("stop")),
+        sampling=sampling,
+    )
+
+
+def _parse_sampling(fields: dict[str, Any]) -> dict[str, Any]:
+    sampling = {}
+    for name, value in fields.items():
+        if value is None or name in _READ or name in _IGNORED:
+            continue
+        if name in _OVERRIDDEN_NUMBERS:
+            if not (type(value) is int or (type(value) is float and math.isfinite(value))):
+                raise Refusal(f"'{name}' must be a finite number.", name)
+            if value not in _OVERRIDDEN_NUMBERS[name]:
+                sampling[name] = value
+        elif name in _OVERRIDDEN_OPTIONS:
+            if value:
+                sampling[name] = value
+        elif name not in _UNSUPPORTED:
+            raise Refusal(f"Unknown parameter {name[:40]!r}; remove it.", name[:40], code="unknown_parameter")
+        # By type too: a completion's logprobs=0 asks for log-probabilities, and 0 == False.
+        elif not any(type(value) is type(same) and value == same for same in _UNSUPPORTED[name]):
+            raise unsupported(f"'{name}'", name, "leave it out of the request")
+    return sampling
+
+
+def _parse_name(name: Any, param: str) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_ROLE_CHARS or not name.isprintable():
+        raise Refusal(f"'{param}' must be a name of 1 to {MAX_ROLE_CHARS} printable characters.", param)
+    return name
+
+
+def _parse_limit(fields: dict[str, Any], name: str) -> int | None:
+    limit = fields.get(name)
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise Refusal(f"'{name}' must be an integer of at least 1.", name)
+    return limit
+
+
+def _parse_stop(stop: Any) -> tuple[str, ...]:
+    if stop is None:
+        return ()
+    strings = stop if isinstance(stop, list) else [stop]
+    if len(strings) > MAX_STOP_STRINGS or not all(
+        isinstance(string, str) and len(string) <= MAX_STOP_CHARS for string in strings
+    ):
+        raise Refusal(
+            f"'stop' must be up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_CHARS} characters.", "stop"
+        )
+    return tuple(filter(None, strings))

@@ -1,0 +1,96 @@
+"""One attempt at one episode, as the gateway sees it."""
+
+import asyncio
+import hashlib
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from etude.gateway.errors import Refusal
+from etude.records import Call, EpisodeSpec, derive_seed
+
+
+def invalid_key() -> Refusal:
+    return Refusal(
+        "The API key is missing, wrong, or belongs to an attempt that has ended. "
+        "Make the client with the llm.api_key of the current episode.",
+        code="invalid_api_key",
+        status=401,
+    )
+
+
+class Session:
+    """Use it on the gateway's event loop. `calls`, `fault` and `refusal` stay readable after `close`."""
+
+    def __init__(self, spec: EpisodeSpec, max_calls: int, on_close: Callable[[str], object]) -> None:
+        self.spec = spec
+        self.key = f"etude-{secrets.token_urlsafe(24)}"
+        self.calls: list[Call] = []  # delivered replies, in order of delivery
+        self.fault: str | None = None  # the first failure on our side
+        self.refusal: str | None = None  # the last error for a request of the agent's
+        self.closed = False
+        self._max_calls = max_calls
+        self._on_close = on_close
+        self._admitted = 0
+        self._times_sent: Counter[bytes] = Counter()
+        self._in_flight: set[asyncio.Task[Any]] = set()
+        self._waiting_since = 0.0
+        self._waited_s = 0.0
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._in_flight)
+
+    def waited_s(self) -> float:
+        """Wall time, up to now, with at least one call in flight."""
+        return self._waited_s + (time.monotonic() - self._waiting_since if self._in_flight else 0.0)
+
+    def close(self) -> None:
+        """Revokes the key and cancels the calls in flight, which are never recorded."""
+        if self.closed:
+            return
+        self.closed = True
+        self._on_close(self.key)
+        self._times_sent.clear()
+        self._waited_s = self.waited_s()
+        while self._in_flight:
+            self._in_flight.pop().cancel()
+
+    def identify_call(self, prompt: bytes) -> tuple[str, int]:
+        """An id and a seed for a call, whatever order this attempt's different prompts arrive in."""
+        digest = hashlib.blake2b(prompt, digest_size=16).digest()
+        seed = derive_seed(self.spec.seed, digest, self._times_sent[digest])
+        self._times_sent[digest] += 1
+        return f"cmpl-{derive_seed(self.spec.episode_id, seed):016x}", seed
+
+    @contextmanager
+    def call_in_flight(self) -> Iterator[None]:
+        """Counts the current task as a call. If the session closes, it leaves with a 401."""
+        if self.closed:
+            raise invalid_key()
+        # Abandoned calls count too: waits are off the agent's clock, so nothing else ends a loop of them.
+        if self._admitted >= self._max_calls:
+            raise Refusal(
+                f"This episode has made its {self._max_calls} model calls; "
+                "end the agent's loop sooner, or raise agent.max_calls.",
+                code="call_limit_exceeded",
+            )
+        self._admitted += 1
+        task = asyncio.current_task()
+        assert task is not None
+        if not self._in_flight:
+            self._waiting_since = time.monotonic()
+        self._in_flight.add(task)
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not self.closed or task.uncancel():
+                raise
+        finally:
+            self._waited_s = self.waited_s() if self._in_flight == {task} else self._waited_s
+            self._in_flight.discard(task)
+        if self.closed:
+            raise invalid_key()
