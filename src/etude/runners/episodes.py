@@ -1,0 +1,153 @@
+"""Runs episodes: the agent, then the scorer, with retries, and decides each one's outcome."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from etude.config import Config
+from etude.gateway import Gateway, Session
+from etude.records import LLM, Episode, EpisodeSpec
+from etude.runners.jobs import Ending, Job, Tries
+from etude.runners.messages import Score, Setup
+from etude.runners.pool import Pool
+from etude.runners.services import Services
+from etude.runners.sizing import pool_limits, usable_cores
+from etude.runners.status import Progress, describe_waits
+from etude.runners.views import CallView, EpisodeView
+
+logger = logging.getLogger(__name__)
+
+
+class EpisodeRunner:
+    """Owns the agent's workers, the scorer's workers and the services."""
+
+    def __init__(self, config: Config, log_dir: Path) -> None:
+        def pool(setup: Setup) -> Pool:
+            return Pool(setup, pool_limits(config, setup.kind, usable_cores()), config.base_dir, log_dir)
+
+        agent = self._settings = config.agent
+        self._hidden = frozenset(config.data.hidden)
+        self._agents = pool(Setup("agent", agent.function, returns_reward=agent.scorer is None))
+        self._scorers = pool(Setup("scorer", agent.scorer, returns_reward=True)) if agent.scorer else None
+        self._services = Services(config.services, config.base_dir, log_dir)
+        self._pools = [pool for pool in (self._agents, self._scorers) if pool]
+        self._parts: list[Pool | Services] = [*self._pools, self._services]
+        self._slots = asyncio.Semaphore(agent.concurrency)
+        self._running: set[Progress] = set()
+        self._starting = False
+        self._warned_of: set[str] = set()
+
+    async def start(self) -> None:
+        """Returns once everything is ready, or raises the first failure. Call `stop` either way."""
+        self._starting = True
+        try:
+            async with asyncio.TaskGroup() as group:
+                for part in self._parts:
+                    group.create_task(part.start())
+        except ExceptionGroup as failures:
+            first = failures.exceptions[0]
+            raise first from first.__cause__
+        finally:
+            self._starting = False
+
+    async def stop(self) -> None:
+        """A clean-up that fails is logged, not raised, so that it cannot hide why the run ended."""
+        for result in await asyncio.gather(*(part.stop() for part in self._parts), return_exceptions=True):
+            if result:
+                logger.warning("A clean-up step failed: %r", result)
+
+    async def run(self, spec: EpisodeSpec, gateway: Gateway) -> Episode:
+        """A `failed` episode comes back with no reward, which depends on its group."""
+        async with self._slots:
+            progress = Progress(spec.episode_id)
+            self._running.add(progress)
+            try:
+                return await self._run_agent_until_settled(spec, gateway, progress)
+            finally:
+                self._running.remove(progress)
+
+    def waiting_for(self) -> str:
+        services = self._services.waiting_for()
+        if self._starting:
+            return services or "importing the agent"
+        return describe_waits(
+            self._running, [name for pool in self._pools for name in pool.blockers()], services
+        )
+
+    async def _run_agent_until_settled(
+        self, spec: EpisodeSpec, gateway: Gateway, progress: Progress
+    ) -> Episode:
+        tries = Tries(self._settings.retries)
+        attempts = 0
+        while True:
+            attempts += 1
+            ending, session, fault = await self._attempt(spec, gateway, progress, tries.max_company)
+            episode = Episode(spec.episode_id, spec.group_id, spec.split, spec.task, attempts=attempts)
+            episode.answer, episode.calls = ending.answer, list(session.calls)
+            if fault:
+                episode.error = fault
+            elif ending.how != "returned":
+                episode.error = _explain(ending, session.refusal)
+                if episode.calls and ending.how in ("raised", "timed_out", "exited"):
+                    episode.outcome = "failed"
+            elif self._scorers:
+                progress.stage = "the scorer"
+                await self._score(episode, self._scorers)
+                return episode
+            else:
+                self._apply(ending, episode)
+            if episode.outcome != "unscored" or not tries.allow_another(ending):
+                return episode
+
+    async def _attempt(
+        self, spec: EpisodeSpec, gateway: Gateway, progress: Progress, max_company: int
+    ) -> tuple[Ending, Session, str | None]:
+        """Returns how the agent ended, its closed session, and any fault of ours that hit it."""
+        progress.stage = "a service"
+        lease = await self._services.lease()
+        try:
+            session = gateway.open(spec)
+            try:
+                progress.stage, progress.session = "the agent", session
+                task = {name: value for name, value in spec.task.items() if name not in self._hidden}
+                options = self._settings.options
+                llm = LLM(
+                    gateway.base_url, session.key, options, dict(lease.urls), spec.split, spec.episode_id
+                )
+                job = Job(spec.episode_id, (task, llm), max_company=max_company, waited_s=session.waited_s)
+                ending = await self._agents.run(job)
+            finally:
+                progress.stage, progress.session = "a service", None
+                session.close()
+            return ending, session, session.fault or await lease.fault()
+        finally:
+            lease.release()
+
+    async def _score(self, episode: Episode, scorers: Pool) -> None:
+        calls = [CallView(call.id, call.role, call.messages, call.reply) for call in episode.calls]
+        offered = {
+            "options": self._settings.options,
+            "episode": EpisodeView(episode.episode_id, episode.split, calls),
+        }
+        extras = {name: offered[name] for name in scorers.extras}
+        tries = Tries(self._settings.retries)
+        while True:
+            job = Job(episode.episode_id, (episode.task, episode.answer), extras, tries.max_company)
+            ending = await scorers.run(job)
+            self._apply(ending, episode)
+            if episode.outcome == "scored" or not tries.allow_another(ending):
+                return
+
+    def _apply(self, ending: Ending, episode: Episode) -> None:
+        score = ending.score or Score(problem=ending.error)
+        episode.outcome = "unscored" if score.reward is None else "scored"
+        episode.reward, episode.scores, episode.error = score.reward, score.others, score.problem
+        for name in set(score.reserved) - self._warned_of:
+            self._warned_of.add(name)
+            logger.warning("%s is reserved and is not used in training yet; only reward counts.", name)
+
+
+def _explain(ending: Ending, refusal: str | None) -> str | None:
+    if not ending.error or not refusal or refusal in ending.error:
+        return ending.error
+    return f"{ending.error.splitlines()[0]}\nThe gateway last refused it with: {refusal}"

@@ -1,0 +1,71 @@
+"""Finds the function that a setting such as `agent.py:solve` names."""
+
+import difflib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from etude.errors import ConfigError, RunError
+from etude.runners.worker.tracebacks import describe, log, shorten
+
+
+def load_function(reference: str, setting: str) -> Callable[..., Any]:
+    source, _, name = reference.rpartition(":")
+    module = _import(source, setting)
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if function is None:
+        defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        nearest = difflib.get_close_matches(name, defined, n=1)
+        fix = f"Did you mean {nearest[0]!r}?" if nearest else "Define it there, or correct the name."
+        raise ConfigError(f"{setting}: {source} has no function {name!r}. {fix}")
+    if not callable(function):
+        raise ConfigError(f"{setting}: {reference} is a {type(function).__name__}. Name a function.")
+    return function
+
+
+def _import(source: str, setting: str) -> ModuleType:
+    path = Path(source).expanduser().resolve() if source.endswith(".py") or "/" in source else None
+    if path and not (path.is_file() and path.suffix == ".py"):
+        raise ConfigError(
+            f"{setting}: there is no Python file {path}. Give its path from the config's folder."
+        )
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        return _import_file(path) if path else importlib.import_module(source)
+    except BaseException as error:
+        if not path and isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+            raise ConfigError(
+                f'{setting}: there is no module {source!r}. Install it, or name a file as "file.py:function".'
+            ) from None
+        log(traceback.format_exc())
+        what, where = describe(error, str(path) if path else _deepest_module_file(error))
+        raise RunError(f"{shorten(what)}\n  raised{where} while importing {source} ({setting})") from None
+
+
+def _deepest_module_file(error: BaseException) -> str | None:
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((code.co_filename for code in reversed(codes) if code.co_name == "<module>"), None)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Imports it under the name that its siblings, pickle and dataclasses would look for."""
+    root, names = path.parent, [path.stem]
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, names = root.parent, [root.name, *names]
+    sys.path.insert(0, str(root))
+    if len(names) > 1:
+        sys.path.append(str(path.parent))
+        return importlib.import_module(".".join(names))
+    # A file such as random.py must not replace a module that is already in use.
+    name = f"{path.stem}_" if path.stem in sys.modules else path.stem.replace(".", "_")
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

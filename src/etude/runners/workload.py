@@ -1,0 +1,70 @@
+"""The jobs on one worker: whose clock runs, who is past the deadline, and who holds up the others."""
+
+from etude.runners.jobs import ANY_COMPANY, Job
+from etude.runners.messages import BEAT_S, Heartbeat
+
+_SILENT_AFTER_S = 2.5 * BEAT_S
+_STALLED_AFTER_S = 1.0
+
+
+class Workload:
+    def __init__(self) -> None:
+        self.jobs: dict[int, Job] = {}
+        self.max_company = ANY_COMPANY
+        self._reset()
+
+    def _reset(self) -> None:
+        self.heartbeat = Heartbeat()
+        self.frozen_s = 0.0  # how long no job's clock has run, so that no deadline would ever end this
+        self._quiet_s = 0.0
+        self._blocked_s = 0.0
+
+    @property
+    def is_stalled(self) -> bool:
+        """New work would only wait here."""
+        return max(self._quiet_s, self._blocked_s) > _STALLED_AFTER_S
+
+    @property
+    def blocker(self) -> Job | None:
+        """The job that the worker is stuck in, if that is known."""
+        if self._is_silent or self.heartbeat.blocked:
+            if not self._is_silent and self.heartbeat.blocker is not None:
+                return self.jobs.get(self.heartbeat.blocker)
+            if len(self.jobs) == 1:
+                return next(iter(self.jobs.values()))
+        return None
+
+    @property
+    def _is_silent(self) -> bool:
+        return self._quiet_s > _SILENT_AFTER_S
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.id] = job
+        self.max_company = min(self.max_company, job.max_company)
+        job.start_clock()
+
+    def remove(self, job_id: int) -> Job:
+        job = self.jobs.pop(job_id)
+        if job.max_company != ANY_COMPANY:
+            self.max_company = min((other.max_company for other in self.jobs.values()), default=ANY_COMPANY)
+        if not self.jobs:
+            self._reset()
+        return job
+
+    def hear(self, heartbeat: Heartbeat) -> None:
+        if not heartbeat.blocked or heartbeat.blocker != self.heartbeat.blocker:
+            self._blocked_s = 0.0
+        self.heartbeat = heartbeat
+        self._quiet_s = 0.0
+
+    def tick(self) -> None:
+        """Call it every `BEAT_S`. Counting ticks keeps a pause of the run from looking like silence."""
+        self._quiet_s += BEAT_S
+        self._blocked_s += BEAT_S if self.heartbeat.blocked else 0.0
+        stuck, blocker = self._is_silent or self.heartbeat.blocked, self.blocker
+        for job in self.jobs.values():
+            if job.is_live:
+                job.advance_clock(held_up=stuck and job is not blocker)
+            else:
+                job.abandoned_s += BEAT_S
+        self.frozen_s = self.frozen_s + BEAT_S if stuck and blocker is None else 0.0
