@@ -28,7 +28,7 @@ class Listener:
 
     async def start(self) -> None:
         _raise_open_file_limit()
-        app = web.Application(client_max_size=MAX_BODY_BYTES + 1)
+        app = web.Application(client_max_size=MAX_BODY_BYTES)
         app.router.add_route("*", "/{path:.*}", self._handler)
         logger.addFilter(_hide_raw_request)
         self._runner = web.AppRunner(

@@ -9,14 +9,14 @@ With any other tokenizer, a prompt is never cut and only whole prompts are reuse
 import asyncio
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-Ids = tuple[int, ...]
+from etude.gateway.id_cache import IdCache, Ids
 
 _PASSAGES = re.compile(r".{256,}?\S(?= )|.+", re.DOTALL)
 _WORDS = re.compile(r".*?\S(?= )|.+", re.DOTALL)
-_PASSAGE_CACHE_CHARS = 8_000_000
+_PASSAGE_CACHE_CHARS = 4_000_000
 _WORD_CACHE_CHARS = 500_000
 _INLINE_CHARS = 16_384  # a few milliseconds; more new text than this goes to a thread
 
@@ -26,30 +26,6 @@ _SAFE_EXPRESSIONS = [
     + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     for digits in (r"\p{N}", r"\p{N}{1,3}")  # Qwen's and Llama 3's
 ]
-
-
-class _Cache:
-    """Ids by text. It is emptied when full, which costs less than tracking use and refills quickly."""
-
-    def __init__(self, max_chars: int) -> None:
-        self._ids: dict[str, Ids] = {}
-        self._chars = 0
-        self._max_chars = max_chars
-
-    def lookup(self, texts: list[str]) -> tuple[dict[str, Ids], list[str]]:
-        """The ids that are known, and the texts that are not."""
-        ids, distinct = self._ids, set(texts)
-        known = {text: found for text in distinct if (found := ids.get(text)) is not None}
-        return known, list(distinct.difference(known))
-
-    def store(self, new: dict[str, Ids]) -> dict[str, Ids]:
-        chars = sum(map(len, new))
-        if chars <= self._max_chars:
-            if self._chars + chars > self._max_chars:
-                self._ids, self._chars = {}, 0
-            self._ids.update(new)
-            self._chars += chars
-        return new
 
 
 class TextEncoder:
@@ -62,43 +38,39 @@ class TextEncoder:
         tokenizer("a", verbose=False)  # any call clears truncation and padding saved in tokenizer.json
         self._is_plain = getattr(type(tokenizer), "_encode_plus", None) is TokenizersBackend._encode_plus
         self.cuts_text = self._is_plain and _can_cut(tokenizer.backend_tokenizer)
-        self._passages = _Cache(_PASSAGE_CACHE_CHARS)
-        self._words = _Cache(_WORD_CACHE_CHARS)
+        self._passages = IdCache(_PASSAGE_CACHE_CHARS, self._encode_passage)
+        self._words = IdCache(_WORD_CACHE_CHARS, lambda word: self._tokenize([word])[0])
 
     def encode_blocking(self, text: str) -> list[int]:
-        if not self.cuts_text:
-            return list(self._tokenize([text])[text])
-        return _through(self._passages, _PASSAGES.findall(text), self._tokenize_by_word)
+        return _join(map(self._passages.__getitem__, self._cut(text)))
 
     async def encode(self, text: str) -> list[int]:
-        passages = _PASSAGES.findall(text) if self.cuts_text else [text]
-        known, missing = self._passages.lookup(passages)
+        passages = self._cut(text)
+        if len(text) <= _INLINE_CHARS:
+            return _join(map(self._passages.__getitem__, passages))
+        # Held here, because another call may empty the cache while this one waits.
+        known = {passage: self._passages[passage] for passage in passages if passage in self._passages}
+        missing = list(set(passages).difference(known))
         if sum(map(len, missing)) > _INLINE_CHARS:
-            known |= self._passages.store(await asyncio.to_thread(self._tokenize, missing))
-        elif missing:
-            tokenize = self._tokenize_by_word if self.cuts_text else self._tokenize
-            known |= self._passages.store(tokenize(missing))
-        return _join(map(known.__getitem__, passages))
+            for passage, ids in zip(missing, await asyncio.to_thread(self._tokenize, missing), strict=True):
+                self._passages.store(passage, ids)
+                known[passage] = ids
+        return _join(known.get(passage) or self._passages[passage] for passage in passages)
 
-    def _tokenize_by_word(self, texts: list[str]) -> dict[str, Ids]:
-        return {text: tuple(_through(self._words, _WORDS.findall(text), self._tokenize)) for text in texts}
+    def _cut(self, text: str) -> list[str]:
+        return _PASSAGES.findall(text) if self.cuts_text else [text]
 
-    def _tokenize(self, texts: list[str]) -> dict[str, Ids]:
+    def _encode_passage(self, passage: str) -> Ids:
+        if not self.cuts_text:
+            return self._tokenize([passage])[0]
+        return tuple(_join(map(self._words.__getitem__, _WORDS.findall(passage))))
+
+    def _tokenize(self, texts: list[str]) -> list[Ids]:
         if not self._is_plain:
             rows = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-            return dict(zip(texts, map(tuple, rows), strict=True))
-        # One text a call keeps the library's thread pool off the cores that agents and the sampler need.
-        encode = self._tokenizer.backend_tokenizer.encode_batch_fast
-        batches = [texts] if sum(map(len, texts)) > _INLINE_CHARS else [[text] for text in texts]
-        rows = [tuple(row.ids) for batch in batches for row in encode(batch, add_special_tokens=False)]
-        return dict(zip(texts, rows, strict=True))
-
-
-def _through(cache: _Cache, texts: list[str], tokenize: Callable[[list[str]], dict[str, Ids]]) -> list[int]:
-    known, missing = cache.lookup(texts)
-    if missing:
-        known |= cache.store(tokenize(missing))
-    return _join(map(known.__getitem__, texts))
+            return list(map(tuple, rows))
+        rows = self._tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [tuple(row.ids) for row in rows]
 
 
 def _join(pieces: Iterable[Ids]) -> list[int]:

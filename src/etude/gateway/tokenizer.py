@@ -5,14 +5,18 @@ import logging
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic_core import to_json
+
 from etude.errors import ConfigError, DataError
 from etude.gateway.errors import Refusal
+from etude.gateway.id_cache import IdCache
 from etude.gateway.messages import parse_messages
 from etude.gateway.text_encoder import TextEncoder
 from etude.records import Message
 
 logger = logging.getLogger(__name__)
 
+_CHAT_CACHE_CHARS = 1_000_000  # the episodes of a group send the same messages at about the same time
 _INLINE_MESSAGES = 128  # a longer history is rendered in a thread
 _PROBE = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": "The last reply"}]
 
@@ -24,6 +28,8 @@ class ChatTokenizer:
         self._tokenizer = tokenizer
         self._template_kwargs = template_kwargs
         self._encoder = TextEncoder(tokenizer)
+        self._chats = IdCache(_CHAT_CACHE_CHARS)
+        self._reads_clock = "strftime_now" in str(tokenizer.chat_template)
         # The backend skips the "clean-up" that would remove spaces which the model wrote.
         self._decode = getattr(tokenizer, "backend_tokenizer", tokenizer).decode
         self._check_template()
@@ -53,9 +59,15 @@ class ChatTokenizer:
 
     async def encode_chat(self, messages: list[Message]) -> list[int]:
         """The ids that `apply_chat_template` gives, with the generation prompt."""
-        if len(messages) > _INLINE_MESSAGES:
-            return await self._encoder.encode(await asyncio.to_thread(self._render, messages))
-        return await self._encoder.encode(self._render(messages))
+        key = to_json(messages).decode()
+        if (known := self._chats.get(key)) is not None:
+            return list(known)
+        is_long = len(messages) > _INLINE_MESSAGES
+        text = await asyncio.to_thread(self._render, messages) if is_long else self._render(messages)
+        ids = await self._encoder.encode(text)
+        if not self._reads_clock:
+            self._chats.store(key, tuple(ids))
+        return ids
 
     async def encode_text(self, text: str) -> list[int]:
         """A plain prompt's ids, behind one start token if the model uses one."""

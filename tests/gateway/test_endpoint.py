@@ -1,0 +1,120 @@
+"""Evaluation of an outside endpoint, played by a local server."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import openai
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from etude.errors import ConfigError
+from etude.gateway import EndpointBackend
+
+KEY = "sk-outside-secret"
+REPLY = (200, {"choices": [{"message": {"content": "42"}, "text": "plain", "finish_reason": "length"}]})
+
+
+def error(status, message="no", **fields):
+    return status, {"error": {"message": message, **fields}}
+
+
+@pytest.fixture
+def outside(serve):
+    @asynccontextmanager
+    async def outside(*answers, deadline_s=30):
+        """An answer is a status and a body, "hang" or "drop". The last one repeats."""
+        received = []
+
+        async def handle(request):
+            received.append((request.path, request.headers.get("Authorization"), await request.json()))
+            answer = answers[min(len(received), len(answers)) - 1]
+            if answer == "drop":
+                request.transport.close()
+            if isinstance(answer, str):
+                await asyncio.Event().wait()
+            return web.json_response(answer[1], status=answer[0])
+
+        app = web.Application()
+        app.router.add_post("/{path:.*}", handle)
+        async with TestServer(app) as server:
+            url = str(server.make_url("/v1/"))
+            backend = EndpointBackend(url, "big", KEY, deadline_s=deadline_s, retry_waits_s=(0, 0))
+            async with serve(backend=backend) as s:
+                yield s, received
+            await backend.close()
+
+    return outside
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of /completions
+async def test_calls_are_forwarded_with_the_runs_settings(outside):
+    async with outside(REPLY) as (s, received):
+        reply = await s.chat("q", temperature=2, top_p=0.5, stop=";")
+        plain = await s.client.completions.create(model="m", prompt="p", max_tokens=5)
+    shared = {"model": "big", "temperature": 0.7}
+    chat = {"messages": [{"role": "user", "content": "q"}], "stop": [";"], "max_tokens": 64}
+    assert received == [
+        ("/v1/chat/completions", f"Bearer {KEY}", shared | chat),
+        ("/v1/completions", f"Bearer {KEY}", shared | {"prompt": "p", "max_tokens": 5}),
+    ]
+    assert (reply.choices[0].message.content, plain.choices[0].text) == ("42", "plain")
+    call = s.session.calls[0]
+    assert (call.role, call.reply, call.finish_reason, call.completion_ids) == ("solver", "42", "length", [])
+
+
+async def test_passing_trouble_is_retried(outside):
+    async with outside(error(429), "drop", REPLY) as (s, received):
+        await s.chat()
+    assert (len(received), len(s.session.calls), s.session.fault) == (3, 1, None)
+
+
+async def test_the_newer_limit_field_is_used_once_the_older_is_refused(outside):
+    async with outside(error(400, param="max_tokens", code="unsupported_parameter"), REPLY) as (s, received):
+        await s.chat()
+        await s.chat()
+    assert [fields.get("max_completion_tokens") for *_, fields in received] == [None, 64, 64]
+
+
+@pytest.mark.parametrize(
+    ("answer", "tries", "cause"),
+    [
+        (error(503, "overloaded"), 3, "overloaded"),
+        ("drop", 3, "cannot be reached"),
+        (error(401, f"bad key {KEY}"), 1, "refused the API key"),
+        (error(404, f"no such model for {KEY}"), 1, "no such model"),
+        ((200, {"choices": []}), 1, "did not answer with a completion"),
+    ],
+)
+async def test_lasting_trouble_is_a_fault(outside, answer, tries, cause):
+    async with outside(answer) as (s, received):
+        with pytest.raises(openai.InternalServerError, match=cause):
+            await s.chat()
+    assert (len(received), s.session.calls, s.session.refusal) == (tries, [], None)
+    assert cause in s.session.fault
+    assert KEY not in s.session.fault
+
+
+async def test_a_silent_endpoint_meets_the_deadline(outside):
+    async with outside("hang", deadline_s=0.05) as (s, _):
+        with pytest.raises(openai.InternalServerError, match="no reply in"):
+            await s.chat()
+
+
+@pytest.mark.parametrize(
+    ("answer", "code"),
+    [
+        (error(400, "This model's maximum context length is 8 tokens."), "context_length_exceeded"),
+        (error(400, "Empty message.", param="messages[0].content"), "invalid_value"),
+    ],
+)
+async def test_the_agents_own_mistake_is_no_fault(outside, answer, code):
+    async with outside(answer) as (s, _):
+        with pytest.raises(openai.BadRequestError) as caught:
+            await s.chat()
+    assert (caught.value.code, s.session.fault) == (code, None)
+
+
+def test_the_endpoint_must_be_a_url():
+    with pytest.raises(ConfigError, match="must be a URL"):
+        EndpointBackend("localhost:8000", "m", None)
