@@ -1,0 +1,95 @@
+"""A LangGraph text-to-SQL agent: write -> execute -> check -> rewrite -> execute ..., up to a turn limit.
+
+Etude calls `solve` once for each episode. The name given to `chat` is the call's role.
+"""
+
+import asyncio
+from typing import Any, Literal, TypedDict
+
+from langgraph.graph import END, START, StateGraph
+
+from etude import LLM, DataError
+from etude.recipes.sql.chat import chat
+from etude.recipes.sql.execution import QueryResult, run_query_async
+from etude.recipes.sql.options import Options, parse_options
+from etude.recipes.sql.prompts import PREVIEW_ROWS, check_prompt, rewrite_prompt, write_prompt
+from etude.recipes.sql.replies import approves, extract_query, without_thinking
+from etude.recipes.sql.schema import describe_schema
+
+
+class State(TypedDict, total=False):
+    llm: LLM
+    options: Options
+    database: str
+    schema: str
+    question: str
+    turns: int
+    query: str
+    result: QueryResult
+    review: str
+    accepted: bool
+
+
+async def write(state: State) -> State:
+    prompt = write_prompt(state["schema"], state["question"])
+    reply = await chat(state["llm"], "write", prompt, state["options"].query_max_tokens)
+    return {"query": extract_query(reply), "turns": 1}
+
+
+async def execute(state: State) -> State:
+    return {"result": await run_query_async(state["database"], state["query"], keep_rows=PREVIEW_ROWS)}
+
+
+async def check(state: State) -> State:
+    runs = bool(state["result"].columns)
+    if state["options"].check == "execution":
+        return {"accepted": runs, "review": ""}
+    prompt = check_prompt(state["schema"], state["question"], state["query"], state["result"])
+    review = without_thinking(await chat(state["llm"], "check", prompt, state["options"].check_max_tokens))
+    return {"accepted": runs and approves(review), "review": review}
+
+
+async def rewrite(state: State) -> State:
+    prompt = rewrite_prompt(
+        state["schema"], state["question"], state["query"], state["result"], state["review"]
+    )
+    reply = await chat(state["llm"], "rewrite", prompt, state["options"].query_max_tokens)
+    return {"query": extract_query(reply), "turns": state["turns"] + 1}
+
+
+# The two routers are async because LangGraph would send a plain function to a thread.
+async def after_query(state: State) -> Literal["go_on", "done"]:
+    """The last query allowed is the answer whatever it does, so it is neither run nor checked."""
+    return "go_on" if state["turns"] < state["options"].max_turns else "done"
+
+
+async def after_check(state: State) -> Literal["go_on", "done"]:
+    return "done" if state["accepted"] else "go_on"
+
+
+builder = StateGraph(State)
+for node in (write, execute, check, rewrite):
+    builder.add_node(node)
+builder.add_edge(START, "write")
+builder.add_conditional_edges("write", after_query, {"go_on": "execute", "done": END})
+builder.add_edge("execute", "check")
+builder.add_conditional_edges("check", after_check, {"go_on": "rewrite", "done": END})
+builder.add_conditional_edges("rewrite", after_query, {"go_on": "execute", "done": END})
+graph = builder.compile()
+
+
+async def solve(task: dict[str, Any], llm: LLM) -> str:
+    """Returns a query that answers `task["question"]` on the SQLite file `task["database"]`."""
+    options = parse_options(llm.options)
+    for name in ("database", "question"):
+        if not isinstance(task.get(name), str):
+            raise DataError(f"The task has no text in {name!r}. Add it, and keep it out of data.hidden.")
+    start: State = {
+        "llm": llm,
+        "options": options,
+        "database": task["database"],
+        "schema": await asyncio.to_thread(describe_schema, task["database"]),
+        "question": task["question"],
+    }
+    end = await graph.ainvoke(start, {"recursion_limit": len(graph.nodes) * options.max_turns})
+    return str(end["query"])

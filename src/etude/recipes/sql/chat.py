@@ -1,0 +1,36 @@
+"""One chat completion through langchain-openai, on a client that all the episodes of a process share."""
+
+import asyncio
+import functools
+
+import openai
+from langchain_openai import ChatOpenAI
+from pydantic import SecretStr
+
+from etude import LLM
+from etude.recipes.sql.prompts import Messages
+
+
+async def chat(llm: LLM, role: str, messages: Messages, max_tokens: int) -> str:
+    """The model's reply. The role goes in the `model` field, and the episode's key in this request alone."""
+    reply = await _client(asyncio.get_running_loop(), llm.base_url).ainvoke(
+        messages, model=role, max_tokens=max_tokens, extra_headers={"Authorization": f"Bearer {llm.api_key}"}
+    )
+    return str(reply.text)
+
+
+@functools.lru_cache(maxsize=8)
+def _client(_loop: asyncio.AbstractEventLoop, base_url: str) -> ChatOpenAI:
+    """One for each event loop, since open connections belong to the loop that made them."""
+    return ChatOpenAI(
+        base_url=base_url,
+        api_key=SecretStr("set for each request"),
+        # A retry would be recorded as a second call, and a call may wait out a whole weight update.
+        max_retries=0,
+        timeout=None,
+        # The gateway is local, so a proxy named in the environment must not get its requests.
+        http_async_client=openai.DefaultAsyncHttpxClient(trust_env=False, timeout=None),
+        openai_proxy=None,
+        use_responses_api=False,
+        disable_streaming=True,
+    )

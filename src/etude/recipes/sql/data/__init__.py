@@ -1,0 +1,1 @@
+"""Turns questions and databases into tasks and warm-start demonstrations."""
