@@ -8,12 +8,10 @@ import math
 import time
 from pathlib import Path
 
-import psutil
-
 from etude.errors import EtudeError, RunError
 from etude.runners.jobs import Ending, Job
 from etude.runners.messages import Ready, Setup
-from etude.runners.sizing import PoolLimits, usable_cores
+from etude.runners.sizing import PoolLimits, available_memory, usable_cores
 from etude.runners.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -104,14 +102,14 @@ class Pool:
         if self._queue and active and (ready := active[-1].ready) and all(worker.ready for worker in active):
             # A queue that clears sooner than a worker starts is not worth one.
             waited_s = time.monotonic() - self._queue[0][-1].queued_at
-            if waited_s > active[0].start_s:
+            if waited_s > active[-1].start_s:
                 for _ in range(self._growth(active, ready)):
                     self._add_worker()
         self._rebalance()
 
     def _growth(self, active: list[Supervisor], ready: Ready) -> int:
         wanted = math.ceil(sum(1 / min(company, active[0].capacity) for company, _, _ in self._queue))
-        affordable = psutil.virtual_memory().available // 4 // ready.memory_bytes
+        affordable = available_memory() // 4 // ready.memory_bytes
         computing = sum(worker.workload.heartbeat.computing for worker in active)
         # Workers that compute, rather than wait, only slow each other once the cores are taken.
         useful = usable_cores() + 1 - computing if 2 * computing >= len(active) else 3 * len(active)

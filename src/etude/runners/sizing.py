@@ -6,10 +6,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from etude.config import Config
 from etude.runners.messages import Kind
 
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,18 @@ class PoolLimits:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):  # no container, or its quota is "max"
-        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def available_memory() -> int:
+    available: int = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):
+        limit = int((_CGROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        available = min(available, limit - int(usage.get("anon", 0)))
+    return available
 
 
 def pool_limits(config: Config, kind: Kind, cores: int) -> PoolLimits:
@@ -37,7 +48,7 @@ def pool_limits(config: Config, kind: Kind, cores: int) -> PoolLimits:
         max_size = size + max(size, 4)
     else:
         size = min(max(1, cores // 4), 8, agent.concurrency)
-        max_size = min(max(16, 8 * cores), 128)
+        max_size = min(32 * cores, 128)
     # Room to lose every worker at once, and to single out each try of two groups that always crash.
     max_deaths = size + 8 + 2 * config.train.group_size * (agent.retries + 2)
     return PoolLimits(size, max_size, max_deaths, agent.timeout_s)

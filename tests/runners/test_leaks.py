@@ -1,0 +1,29 @@
+import asyncio
+import gc
+
+import psutil
+import pytest
+
+_OUTPUT = "x" * 50_000
+
+
+def own_usage():
+    gc.collect()
+    return [len(gc.get_objects()), psutil.Process().num_threads(), psutil.Process().num_fds()]
+
+
+@pytest.mark.parametrize("function", ["agents.py:plain_echo", "agents.py:concurrent_echo"])
+async def test_nothing_is_kept_from_finished_episodes(rig, function):
+    async def usage_after(batches):
+        for _ in range(batches):
+            episodes = await asyncio.gather(*(rig.launch(text=_OUTPUT, ask=n < 4) for n in range(50)))
+            assert all(episode.reward >= len(_OUTPUT) for episode in episodes)
+        rig.sampler.requests.clear()
+        return (await rig.launch(usage=True)).answer, own_usage()
+
+    async with rig.started(function, "scorers.py:length"):
+        before, after = await usage_after(4), await usage_after(30)
+    for earlier, later in zip(before, after, strict=True):
+        objects, threads, files = (b - a for a, b in zip(earlier[:3], later[:3], strict=True))
+        assert objects < 750 and threads < 10 and files < 10  # 1,500 episodes and 120 calls came between
+    assert after[0][3] - before[0][3] < 1500 * len(_OUTPUT) / 4

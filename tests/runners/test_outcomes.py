@@ -1,0 +1,132 @@
+import asyncio
+import logging
+import sys
+
+import pytest
+
+from etude.errors import RunError
+
+
+def summary(episode):
+    return episode.outcome, episode.reward, episode.attempts, len(episode.calls)
+
+
+async def test_the_policy_pays_only_for_failures_after_a_reply(rig, either_agent):
+    cases = [
+        ({"ask": 2}, ("scored", 1.0, 1, 2), None),
+        ({}, ("scored", 1.0, 1, 0), None),
+        ({"ask": 1, "do": "raise"}, ("failed", None, 1, 1), "ValueError: no such table (in the agent at "),
+        ({"ask": 1, "do": "system_exit"}, ("failed", None, 1, 1), "SystemExit: 3"),
+        ({"ask": 1, "do": "raise_cancelled"}, ("failed", None, 1, 1), "CancelledError"),
+        ({"ask": 1, "do": "overflow"}, ("failed", None, 1, 1), "context"),
+        ({"do": "overflow"}, ("unscored", None, 2, 0), "context"),
+        ({"do": "raise"}, ("unscored", None, 2, 0), "no such table"),
+        ({"do": "raise", "once": True}, ("scored", 1.0, 2, 1), None),
+        (
+            {"ask": 1, "do": "evaluate", "code": "{1, 2}"},
+            ("failed", None, 1, 1),
+            "not a JSON value: it holds a set",
+        ),
+        ({"ask": 1, "do": "evaluate", "code": "[float('nan')]"}, ("failed", None, 1, 1), "not a JSON value"),
+        (
+            {"ask": 1, "do": "evaluate", "code": "json.loads('[' * 400 + ']' * 400)"},
+            ("failed", None, 1, 1),
+            "nested",
+        ),
+    ]
+    async with rig.started(either_agent):
+        workers = rig.workers()
+        episodes = await asyncio.gather(*(rig.launch(**task) for task, _, _ in cases))
+        assert rig.workers() == workers
+    for episode, (task, expected, reason) in zip(episodes, cases, strict=True):
+        assert summary(episode) == expected, task
+        assert (episode.error is None) if reason is None else (reason in episode.error), task
+        assert len((episode.error or "").splitlines()) <= 2
+    assert 'raise ValueError("no such table")' in rig.logs()
+
+
+async def test_a_sampler_fault_is_unscored_whatever_the_agent_does_next(rig):
+    def script(request):
+        if len(request.prompt_ids) > 30:
+            raise RunError("The sampler is gone.")
+        return [2]
+
+    rig.sampler.script = script
+    async with rig.started("agents.py:plain"):
+        episode = await rig.launch(ask=1, do="swallow_error")
+    assert summary(episode) == ("unscored", None, 2, 1)
+    assert "The sampler is gone" in episode.error
+    assert rig.lines("scorings") == []
+    first, _, again, _ = rig.sampler.requests
+    assert again.seed == first.seed
+
+
+async def test_a_service_that_dies_under_an_attempt_does_not_count_against_it(rig):
+    rig.write(
+        "server.py",
+        """
+        import http.server, os, sys
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                if self.path == "/crash":
+                    os._exit(1)
+                self.send_response(200)
+                self.end_headers()
+
+        http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+        """,
+    )
+    service = {"name": "env", "command": [sys.executable, "server.py", "{port}"]}
+    async with rig.started("agents.py:plain", services=[service]):
+        code = "urllib.request.urlopen(llm.services['env'] + '/crash')"
+        episode = await rig.launch(ask=1, do="evaluate", code=code, once=True)
+    assert summary(episode) == ("scored", 1.0, 2, 1)
+
+
+async def test_what_a_scorer_may_return(rig, caplog):
+    rewards = {
+        "True": 1.0,
+        "-2": -2.0,
+        "__import__('numpy').float32(0.5)": 0.5,
+        "__import__('numpy').bool_(False)": 0.0,
+        "{'reward': 3, 'call_rewards': {}}": 3.0,
+        "{'reward': 4, 'call_rewards': {}}": 4.0,
+        "None if tries == 1 else 5": 5.0,
+    }
+    broken = [
+        "None",
+        "float('nan')",
+        "float('inf')",
+        "10**400",
+        "'1'",
+        "[1]",
+        "{'score': 1}",
+        "1 / 0",
+        "exit()",
+    ]
+    async with rig.started("agents.py:concurrent"):
+        good = await asyncio.gather(*(rig.launch(score=code) for code in rewards))
+        bad = await asyncio.gather(*(rig.launch(score=code, ask=1) for code in broken))
+        detailed = await rig.launch(score="{'reward': 1, 'ran': True, 'note': 'text', 'gap': float('nan')}")
+    assert [(episode.reward, episode.error) for episode in good] == [(x, None) for x in rewards.values()]
+    assert detailed.scores == {"ran": 1.0}
+    for episode in bad:
+        assert summary(episode) == ("unscored", None, 1, 1)
+        assert episode.answer == "done" and "scorer" in episode.error
+        assert rig.lines("scorings").count(episode.episode_id) == 2
+    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert len(warnings) == 1 and "call_rewards is reserved" in warnings[0]
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+async def test_without_a_scorer_the_agent_returns_the_reward(rig, retries):
+    async with rig.started("agents.py:concurrent", scorer=None, retries=retries):
+        number = await rig.launch(answer=0.5)
+        table = await rig.launch(answer={"reward": 1, "turns": 3, "sql": "SELECT 1"})
+        text = await rig.launch(answer="SELECT 1", ask=1)
+        nan = await rig.launch(do="evaluate", code="float('nan')", ask=1)
+    assert (number.reward, number.answer) == (0.5, 0.5)
+    assert (table.reward, table.scores, table.answer["sql"]) == (1.0, {"turns": 3.0}, "SELECT 1")
+    assert summary(text) == summary(nan) == ("unscored", None, retries + 1, 1)
+    assert "set agent.scorer" in text.error
