@@ -1,0 +1,6 @@
+"""Task files in, tasks out."""
+
+from etude.data.demonstrations import read_demonstrations
+from etude.data.tasks import read_tasks, require_fields
+
+__all__ = ["read_demonstrations", "read_tasks", "require_fields"]

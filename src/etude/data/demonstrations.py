@@ -1,0 +1,45 @@
+"""Reads the conversations of a warm start."""
+
+from pathlib import Path
+from typing import Any
+
+from etude.data.files import nearest
+from etude.data.tasks import is_parquet, read_rows
+from etude.errors import DataError
+from etude.records import Message, Task
+
+_EXAMPLE = '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
+
+
+def read_demonstrations(path: str | Path) -> list[list[Message]]:
+    """The `messages` of each row. Each has an assistant message to learn, after something to answer."""
+    path = Path(path)
+    conversations = []
+    for number, row in read_rows(path):
+        if problem := _find_problem(row):
+            raise DataError(f"{path}, {'row' if is_parquet(path) else 'line'} {number}: {problem}")
+        conversations.append(row["messages"])
+    if not conversations:
+        raise DataError(f"{path}: it holds no demonstrations. Add rows such as {_EXAMPLE}")
+    return conversations
+
+
+def _find_problem(row: Task) -> str | None:
+    if "messages" not in row and (match := nearest("messages", row)):
+        return f"there is no list 'messages'. Rename {match!r} to it."
+    messages = row.get("messages")
+    if not isinstance(messages, list):
+        return f"there is no list 'messages'. Write each row as {_EXAMPLE}"
+    for number, message in enumerate(messages, 1):
+        if problem := _find_message_problem(message):
+            return f'message {number} {problem}. Write it as {{"role": "user", "content": "..."}}.'
+    if not any(message["role"] == "assistant" for message in messages[1:]):
+        return "there is nothing to learn. Add a message with the role 'assistant' after the first."
+    return None
+
+
+def _find_message_problem(message: Any) -> str | None:
+    if not isinstance(message, dict):
+        return "is not an object"
+    lacking = [name for name in ("role", "content") if not isinstance(message.get(name), str)]
+    return f"has no text for {lacking[0]!r}" if lacking else None

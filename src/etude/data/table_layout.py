@@ -1,0 +1,141 @@
+"""Finds the separator and the header of a CSV or TSV file from its first rows."""
+
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from etude.errors import DataError
+
+_SEPARATORS = ",;\t|"
+_SAMPLE_ROWS = 200
+_MAX_TITLE_ROWS = 10
+_LINE = re.compile(r".*\n|.+")
+_DECLARED_SEPARATOR = re.compile(r'"?sep=([^\w\n" ])"?[,;\t ]*\n', re.IGNORECASE)
+_WORD = re.compile(r"[^\W\d][^\s,;:?!]*")
+_NAME = re.compile(r"[^\W\d][^;:?!=\n]{0,63}(?<!\.)")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    follows_blank: bool
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+
+class QuoteError(Exception):
+    def __init__(self, line: int, never_closed: bool) -> None:
+        self.line = line
+        self.never_closed = never_closed
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    header_line: int = 1
+    padded: bool = False  # a space follows each separator
+    quoted: bool = True
+
+    def rows(self, text: str, strict: bool = True) -> Iterator[Row]:
+        """The rows that are not blank, from the header on."""
+        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+        lines = itertools.islice(_LINE.finditer(text), self.header_line - 1, None)
+        reader = csv.reader(
+            (line[0].removeprefix("\ufeff") for line in lines),
+            delimiter=self.separator,
+            skipinitialspace=self.padded,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            strict=strict,
+        )
+        line, follows_blank = self.header_line, False
+        try:
+            for cells in reader:
+                blank = not "".join(cells).strip()
+                if not blank:
+                    yield Row(line, cells, follows_blank)
+                line, follows_blank = self.header_line + reader.line_num, blank
+        except csv.Error as error:
+            raise QuoteError(line, never_closed="end of data" in str(error)) from None
+
+
+def find_layout(text: str, path: Path) -> Layout:
+    usual = Layout("\t" if path.suffix.lower() == ".tsv" else ",")
+    candidates = [Layout(separator) for separator in _SEPARATORS]
+    if declared := _DECLARED_SEPARATOR.match(text):
+        usual = Layout(declared[1], header_line=2)
+        candidates = [usual]
+    fits = dict(filter(None, (_fit(text, candidate) for candidate in candidates)))
+    if not fits:
+        return replace(usual, header_line=_find_lone_header(_sample(text, usual), path))
+    best = [layout for layout, score in fits.items() if score == max(fits.values())]
+    tabbed = [layout for layout in best if layout.separator == "\t"]  # nobody types a tab into a name
+    if len(best) > 1 and not tabbed:
+        first, second = (layout.separator for layout in best[:2])
+        raise DataError(
+            f"{path}, line {best[0].header_line}: both {first!r} and {second!r} could separate the columns. "
+            f"Say which in a first line, such as sep={second}"
+        )
+    return (tabbed or best)[0]
+
+
+def _sample(text: str, layout: Layout) -> list[Row]:
+    rows: list[Row] = []
+    with contextlib.suppress(QuoteError):  # the full reading reports it
+        rows.extend(itertools.islice(layout.rows(text, strict=False), _SAMPLE_ROWS))
+    return rows
+
+
+def _fit(text: str, layout: Layout) -> tuple[Layout, tuple[int, int]] | None:
+    """The layout with its header placed, and its score: more rows that fit, then an earlier header."""
+    rows = _sample(text, layout)
+    header = _find_header(rows[: _MAX_TITLE_ROWS + 1])
+    if header is None:
+        return None
+    padded = all(cell.startswith(" ") for cell in header.cells[1:])
+    if padded and header is not rows[0] and _WORD.fullmatch(" ".join(rows[0].filled)):
+        return None  # one column of sentences that hold commas
+    layout = replace(layout, header_line=header.line, padded=padded)
+    fitting = sum(len(row.cells) == len(header.cells) for row in _sample(text, layout))
+    return layout, (fitting, -header.line)
+
+
+def _names_columns(row: Row) -> bool:
+    return len(row.filled) > 1 and all(_NAME.fullmatch(cell) for cell in row.filled)
+
+
+def _find_header(rows: list[Row]) -> Row | None:
+    """The first row of several cells, unless that is part of a title which a blank row sets apart."""
+    first = next((row for row in rows if len(row.filled) > 1), None)
+    if first is None:
+        return None
+    for index, row in enumerate(rows):
+        if row.line > first.line and row.follows_blank and _names_columns(row):
+            narrower = all(len(above.filled) < len(row.filled) for above in rows[:index])
+
+            if (narrower or _is_plain_header(row)) and not any(map(_is_plain_header, rows[:index])):
+                return row
+    return first if first is rows[0] or _names_columns(first) else None
+
+
+def _is_plain_header(row: Row) -> bool:
+    return len(row.filled) > 1 and all(_WORD.fullmatch(cell) for cell in row.filled)
+
+
+def _find_lone_header(rows: list[Row], path: Path) -> int:
+    """The header's line in a file of one column, where only its wording tells it from a title."""
+    if not rows:
+        return 1
+    word = next((row for row in rows[:3] if _WORD.fullmatch(" ".join(row.filled))), rows[0])
+    if word is not rows[0] and not word.follows_blank:
+        raise DataError(
+            f"{path}, line {rows[0].line}: this could be a title or the column's name. "
+            "Remove the title, or name the column with one word."
+        )
+    return word.line
