@@ -90,7 +90,8 @@ def test_time_limit_interrupts(database, query):
     ids=["rows", "result", "zeroblob", "randomblob", "replace", "sort", "group_concat"],
 )
 def test_size_limits_interrupt(database, query, limit):
-    assert limit in run_query(database, query, keep_rows=0, cpu_seconds=60).error
+    result = run_query(database, query, keep_rows=0, cpu_seconds=60)
+    assert result.hit_limit and limit in result.error
     assert run_query(database, "SELECT 1").rows == [(1,)]
 
 

@@ -30,6 +30,7 @@ class QueryResult:
     rows: list[Row] = field(default_factory=list)
     row_count: int = 0
     error: str | None = None
+    hit_limit: bool = False
 
 
 class _Sandbox:
@@ -115,12 +116,12 @@ def run_query(
     kind, details = _pool.ask((read_only_uri(database), str(query), keep_rows, cpu_seconds))
     if kind == "rows":
         return QueryResult(*details)
-    if kind == "query_error":
-        return QueryResult(error=details)
+    if kind in ("query_error", "limit"):
+        return QueryResult(error=details, hit_limit=kind == "limit")
     if kind == "file_error":
         raise unreadable(database, details)
     if details == -signal.SIGPROF:
-        return QueryResult(error=f"the query took more than {cpu_seconds:g} s")
+        return QueryResult(error=f"the query took more than {cpu_seconds:g} s", hit_limit=True)
     raise RunError(f"The process that runs SQL ended twice, with code {details}. Check for lack of memory.")
 
 

@@ -27,7 +27,7 @@ _FILE_FAULTS = {
 }
 _CELL_BYTES = 16
 
-Reply = tuple[str, Any]  # "rows", "query_error" or "file_error", and its details
+Reply = tuple[str, Any]  # "rows", "query_error", "limit" or "file_error", and its details
 
 
 def send(pipe: IO[bytes], message: tuple[Any, ...]) -> None:
@@ -63,9 +63,9 @@ def _fetch(cursor: sqlite3.Cursor, keep_rows: int) -> Reply:
     for count, row in enumerate(cursor, 1):
         size += sum([_CELL_BYTES + (len(cell) if isinstance(cell, str | bytes) else 0) for cell in row])
         if count > MAX_ROWS:
-            return "query_error", f"the result has more than {MAX_ROWS} rows"
+            return "limit", f"the result has more than {MAX_ROWS} rows"
         if size > MAX_RESULT_MIB << 20:
-            return "query_error", f"the result is larger than {MAX_RESULT_MIB} MiB"
+            return "limit", f"the result is larger than {MAX_RESULT_MIB} MiB"
         if count <= keep_rows:
             rows.append(row)
     return "rows", ([column[0] for column in cursor.description or ()], rows, count)
@@ -81,7 +81,7 @@ def _run(uri: str, query: str, keep_rows: int) -> Reply:
             connection.set_authorizer(_authorize)
             return _fetch(connection.execute(query), keep_rows)
     except MemoryError:
-        return "query_error", f"the query needs more than {MAX_HEAP_MIB} MiB of memory"
+        return "limit", f"the query needs more than {MAX_HEAP_MIB} MiB of memory"
     except (sqlite3.Error, sqlite3.Warning, ValueError) as error:
         primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         return "file_error" if primary_code in _FILE_FAULTS else "query_error", str(error)

@@ -14,6 +14,8 @@ from etude.recipes.sql.options import Options
 from etude.recipes.sql.prompts import PREVIEW_ROWS, Messages, check_prompt, rewrite_prompt, write_prompt
 from etude.recipes.sql.schema import describe_schema, read_tables
 
+_MISTAKE_CPU_SECONDS = 0.5  # an edit can turn a join into a cross join, which is not worth waiting for
+
 
 @dataclass(frozen=True)
 class DemonstrationPlan:
@@ -76,7 +78,9 @@ def _find_mistake(
     # Each kind is as likely as any other, though a wrong column can be written in the most ways.
     kinds = rng.sample(list(by_reason.values()), len(by_reason))
     for mistake in [rng.choice(kind) for kind in kinds] + [kind[0] for kind in kinds]:
-        result = run_query(database, mistake.query, PREVIEW_ROWS)
+        result = run_query(database, mistake.query, PREVIEW_ROWS, _MISTAKE_CPU_SECONDS)
+        if result.hit_limit:
+            continue
         if result.error is not None or (
             options.check == "model"
             and not execution_match(database, gold, mistake.query, keep_distinct=True)
