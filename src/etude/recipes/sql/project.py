@@ -1,7 +1,6 @@
 """Writes a project folder that `etude train` can run."""
 
 import json
-import shlex
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -93,7 +92,7 @@ def _write(folder: Path, preset: Preset, source: Source, seed: int = 0, bundled:
     ]
     if files[_LEFT_OUT]:
         lines.append(f"The records left out are listed in {folder / _LEFT_OUT}")
-    return "\n".join([*lines, f"Next: etude train {shlex.quote(str(folder / CONFIG))}"])
+    return "\n".join(lines)
 
 
 def _task(record: Record, bundled: Path | None) -> dict[str, object]:
