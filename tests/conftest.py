@@ -1,5 +1,13 @@
+import os
+import shutil
+
 import pytest
 from hypothesis import settings
+
+# Tiny models gain nothing from threads, and spinning ones slow a busy machine to a crawl.
+os.environ["OMP_NUM_THREADS"] = "1"
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"  # must be set before anything imports Triton
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

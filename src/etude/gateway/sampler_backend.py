@@ -62,7 +62,8 @@ class SamplerBackend:
         return ids
 
     async def _sample_into(self, call: Call, seed: int, stop: tuple[str, ...]) -> None:
-        request = SampleRequest(call.prompt_ids, call.max_tokens, call.temperature, seed, stream=bool(stop))
+        end_ids = (self._tokenizer.end_id,)  # a base model's generation config may not list it
+        request = SampleRequest(call.prompt_ids, call.max_tokens, call.temperature, seed, bool(stop), end_ids)
         watcher = StopWatcher(stop, self._tokenizer.decode) if stop else None
         text_ids: list[int] = []
         async with aclosing(self._sampler.sample(request)) as pieces:

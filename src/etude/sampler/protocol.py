@@ -14,6 +14,7 @@ class SampleRequest:
     temperature: float  # 0 is greedy
     seed: int
     stream: bool = False  # deliver tokens as they come, not only at the end
+    end_ids: tuple[int, ...] = ()  # these end the reply, as do those in the model's generation config
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Advantages and losses: pure functions of rewards and log-probabilities."""

@@ -1,0 +1,1 @@
+"""Triton kernels. Each has a plain PyTorch twin, and none compiles again when a batch changes size."""

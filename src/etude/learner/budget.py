@@ -1,0 +1,48 @@
+"""How many tokens one forward and backward pass may hold."""
+
+from dataclasses import dataclass
+
+from etude.model.decoder import Decoder, head_shape
+from etude.model.device import free_memory
+
+# Past these sizes a pass is no faster for each token.
+_ENOUGH_TOKENS = {"cuda": 16384, "cpu": 1536}
+_LOGITS_BYTES = {"cuda": 2**30, "cpu": 2**26}
+
+
+@dataclass
+class Budget:
+    tokens: int  # in a tree
+    tokens_kept: int  # a larger tree, which is one long example, recomputes its activations
+    logit_rows: int
+
+    def halve(self, failed_tokens: int) -> None:
+        self.tokens_kept = failed_tokens // 2
+        self.tokens = max(1, min(self.tokens, self.tokens_kept))
+
+
+def choose_budget(decoder: Decoder, tokens: int | None = None) -> Budget:
+    model = decoder.model
+    free = free_memory(model.device)
+    # The kernels keep logits in the model's type. PyTorch makes float32 copies of them.
+    logit_bytes = model.config.vocab_size * (2 if decoder.uses_kernels else 4)
+    logits = min(_LOGITS_BYTES[model.device.type], free // 16)
+    head_gradient = 2 * model.lm_head.weight.nbytes
+    kept = max(1, int(0.85 * (free - 3 * logits - head_gradient)) // _activation_bytes(decoder))
+    return Budget(
+        tokens or min(kept, _ENOUGH_TOKENS[model.device.type]), kept, max(16, logits // logit_bytes)
+    )
+
+
+def _activation_bytes(decoder: Decoder) -> int:
+    """What the backward pass keeps for one token, counting one more layer as working space."""
+    config = decoder.model.config
+    query_heads, key_heads, width = head_shape(decoder.model)
+    stacked_heads = (query_heads + 2 * key_heads) * width
+    if decoder.uses_kernels:
+        numbers = (
+            4 * config.hidden_size + 3 * config.intermediate_size + 2 * stacked_heads + query_heads * width
+        )
+    else:
+        numbers = 10 * config.hidden_size + 4 * config.intermediate_size + 6 * stacked_heads
+    return int(numbers * (config.num_hidden_layers + 1) * decoder.model.dtype.itemsize)

@@ -1,0 +1,1 @@
+"""The model on its device, shared by the sampler and the learner."""

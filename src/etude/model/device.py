@@ -1,0 +1,65 @@
+"""Chooses the device, and measures its memory."""
+
+import contextlib
+import re
+import subprocess
+from pathlib import Path
+
+import psutil
+import torch
+
+from etude.errors import ConfigError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def choose_device(wanted: str) -> torch.device:
+    """Never falls back to the CPU while a GPU sits idle: that run would be a hundred times slower."""
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if driver_cuda := _driver_cuda_version():
+        build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+        index = "cu130" if driver_cuda >= (13, 0) else "cu128" if driver_cuda >= (12, 8) else "cu126"
+        too_old = " Update the driver to 525 or later first." if driver_cuda < (12, 0) else ""
+        raise ConfigError(
+            f"There is an NVIDIA GPU whose driver supports CUDA {driver_cuda[0]}.{driver_cuda[1]}, but "
+            f"torch {torch.__version__}, {build}, cannot use it.{too_old} Install a build that can:\n"
+            f"  pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{index}\n"
+            'Check too that CUDA_VISIBLE_DEVICES does not hide it. To use the CPU, set model.device = "cpu".'
+        )
+    if wanted == "cuda":
+        raise ConfigError('model.device is "cuda", but there is no NVIDIA GPU. Set it to "auto" or "cpu".')
+    return torch.device("cpu")
+
+
+def _driver_cuda_version() -> tuple[int, int] | None:
+    try:
+        report = subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    found = re.search(r"CUDA (?:UMD )?Version: *(\d+)\.(\d+)", report)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native_bf16 else torch.float32
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this process could still allocate."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+    available: int = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # not in a container, or one with no limit
+        limit = int((_CGROUP / "memory.max").read_text())
+        available = min(available, limit - psutil.Process().memory_info().rss)
+    return available
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

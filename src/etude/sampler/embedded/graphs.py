@@ -1,0 +1,43 @@
+"""CUDA graphs, captured on first use."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Work = Callable[[int], None]
+
+
+class Graphs:
+    """The graphs share their working memory, so work must leave its results in buffers of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._replays: dict[tuple[Work, int], Callable[[], Any]] = {}
+        # Triton's interpreter runs the kernels on a CPU, where there is nothing to capture.
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._pool = torch.cuda.graph_pool_handle() if self._stream else None
+
+    def __contains__(self, key: tuple[Work, int]) -> bool:
+        return key in self._replays
+
+    def get(self, work: Work, size: int) -> Callable[[], Any]:
+        if (work, size) not in self._replays:
+            self._replays[work, size] = self._capture(functools.partial(work, size))
+        return self._replays[work, size]
+
+    def _capture(self, work: Callable[[], None]) -> Callable[[], Any]:
+        if self._stream is None:
+            return work
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        # Not `torch.cuda.graph`, which empties the allocator's cache every time.
+        with torch.cuda.stream(self._stream):
+            work()  # compiles kernels and sets up libraries, neither of which can be captured
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return graph.replay

@@ -1,0 +1,68 @@
+"""Continuous batching over a paged cache."""
+
+from collections.abc import Collection
+
+from etude.model.decoder import Decoder
+from etude.model.device import free_memory
+from etude.sampler.embedded.base import EmbeddedSampler
+from etude.sampler.embedded.cache import Cache, bytes_per_token
+from etude.sampler.embedded.scheduler import Limits, Scheduler
+from etude.sampler.embedded.sequence import Sequence
+from etude.sampler.embedded.torch_passes import TorchPasses, completing
+
+_CPU_CACHE_BYTES = 2 * 2**30
+_GPU_WORKSPACE_BYTES = 2 * 2**30  # for a prefill's activations, logits and the graphs
+
+
+def choose_limits(decoder: Decoder, max_context: int) -> Limits:
+    """Sizes the cache from free memory. The learner uses the same memory, at other times."""
+    model = decoder.model
+    free = free_memory(model.device)
+    if model.device.type == "cuda":
+        room = max(free // 4, int(0.85 * free) - _GPU_WORKSPACE_BYTES)
+        page_size, sequences, prefill_tokens = 16, 512, 8192
+    else:
+        # Small pages leave less of a prompt to compute again for each member of a group.
+        room = min(free // 4, max(_CPU_CACHE_BYTES, 2 * max_context * bytes_per_token(model)))
+        page_size, sequences, prefill_tokens = 4, 128, 1024
+    tokens = min(room // bytes_per_token(model), sequences * (max_context + 2 * page_size))
+    return Limits(tokens // page_size, page_size, sequences, prefill_tokens, 8 if decoder.uses_kernels else 1)
+
+
+class PagedSampler(EmbeddedSampler):
+    def __init__(self, decoder: Decoder, end_ids: Collection[int], max_context: int, limits: Limits) -> None:
+        super().__init__(end_ids, min(max_context, limits.max_context))
+        self.scheduler = Scheduler(limits)
+        self.tokens_prefilled = 0
+        self._cache = Cache(decoder.model, limits.pages * limits.page_size)
+        self._passes: KernelPasses | TorchPasses
+        if decoder.uses_kernels:
+            from etude.sampler.embedded.kernel_passes import KernelPasses
+
+            self._passes = KernelPasses(decoder, self._cache, limits, self.max_context)
+        else:
+            self._passes = TorchPasses(decoder, self._cache, limits)
+
+    def forget_cache(self) -> None:
+        self.scheduler.forget_cache()
+        self._cache.free()
+
+    def _start(self, sequence: Sequence) -> None:
+        self.scheduler.add(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+
+    def _extend(self) -> list[Sequence]:
+        self._cache.allocate()
+        if spans := self.scheduler.schedule_prefill():
+            self.tokens_prefilled += sum(span.stop - span.start for span in spans)
+            sequences, _ = completing(spans)
+            drawn = self._passes.prefill(spans)
+        else:
+            sequences, steps = self.scheduler.schedule_decode()
+            drawn = self._passes.decode(sequences, steps)
+        for sequence, (tokens, logprobs) in zip(sequences, drawn, strict=True):
+            self._append(sequence, tokens, logprobs)
+            self.scheduler.advance(sequence, len(sequence.tokens) - 1)
+        return sequences

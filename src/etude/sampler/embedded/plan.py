@@ -1,0 +1,54 @@
+"""Lays out a pass's attention as tiles of tokens, each with the pages that it reads. No tensors.
+
+A page that neighbouring sequences share is listed once for the tile, so a group reads its prompt once.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etude.sampler.embedded.scheduler import Span
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Tile `t` holds tokens `t * tile` onwards, and reads `entries[offsets[t]:offsets[t + 1]]`."""
+
+    tile: int
+    positions: NDArray[np.int64]  # of each token in its sequence
+    slots: NDArray[np.int64]  # [steps, tokens]: where each token's key and value go
+    offsets: NDArray[np.int32]
+    entries: NDArray[np.int32]  # page, its first position, and the range of tokens that see it
+
+
+def make_plan(spans: list[Span], page_size: int, tile: int, steps: int = 1) -> Plan:
+    """With `steps`, the plan also holds while every token moves on by that many positions, less one."""
+    lengths = np.array([span.stop - span.start for span in spans])
+    starts = np.array([span.start for span in spans])
+    owner = np.repeat(np.arange(len(spans)), lengths)
+    tokens = np.arange(len(owner))
+    positions = tokens + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+
+    tables = np.zeros((len(spans), max(len(span.sequence.pages) for span in spans)), np.int32)
+    for table, span in zip(tables, spans, strict=True):
+        table[: len(span.sequence.pages)] = span.sequence.pages
+    ahead = positions + np.arange(steps)[:, None]
+    slots = tables[owner, ahead // page_size].astype(np.int64) * page_size + ahead % page_size
+
+    # A piece is the part of one span that falls in one tile.
+    first = np.flatnonzero((tokens % tile == 0) | (np.diff(owner, prepend=-1) != 0))
+    stop = np.append(first[1:], len(tokens))
+    reached = np.arange(tables.shape[1]) * page_size <= ahead[-1, stop - 1, None]
+    pages = np.where(reached, tables[owner[first]], -1)
+    fresh = np.ones(pages.shape, bool)
+    fresh[1:] = (pages[1:] != pages[:-1]) | (first[1:, None] % tile == 0)
+    # The readers of a page end where the next piece with another page in that column begins.
+    begins = np.where(fresh, first[:, None], len(tokens))
+    ends = np.full(pages.shape, len(tokens))
+    ends[:-1] = np.minimum.accumulate(begins[:0:-1])[::-1]
+
+    piece, column = np.nonzero(fresh & reached)
+    entries = np.stack([pages[piece, column], column * page_size, first[piece], ends[piece, column]], 1)
+    offsets = np.searchsorted(first[piece], np.arange(0, len(tokens) + tile, tile))
+    return Plan(tile, positions, slots, offsets.astype(np.int32), entries.astype(np.int32))

@@ -1,0 +1,157 @@
+import random
+
+import pytest
+import torch
+from support.models import END_ID, VOCAB_SIZE, tiny_model
+from support.policies import (
+    ALL_BACKENDS,
+    ARCHITECTURES,
+    CPU,
+    GPU,
+    INTERPRETED,
+    NATIVE_BACKENDS,
+    plain_logprobs,
+    run_requests,
+)
+
+from etude.errors import RunError
+from etude.sampler.embedded.paged import PagedSampler
+from etude.sampler.embedded.plain import PlainSampler
+from etude.sampler.embedded.scheduler import Limits
+from etude.sampler.protocol import SampleRequest
+
+
+def make_sampler(decoder, tokens=8192, prefill_tokens=256, end_ids=(END_ID,)):
+    page_size, steps = (16, 4) if decoder.uses_kernels else (4, 1)
+    return PagedSampler(
+        decoder, end_ids, 2048, Limits(tokens // page_size, page_size, 256, prefill_tokens, steps)
+    )
+
+
+def related_requests(seed, count, longest=70, max_tokens=12):
+    """Prompts that repeat, extend and branch off each other."""
+    rng = random.Random(seed)
+    prompts = [rng.choices(range(VOCAB_SIZE), k=longest // 2)]
+    while len(prompts) < count:
+        start = rng.choice(prompts)[: rng.randint(1, longest)]
+        prompts.append((start + rng.choices(range(VOCAB_SIZE), k=rng.choice([0, 1, 20])))[:longest])
+    return [
+        SampleRequest(p, rng.randint(1, max_tokens), rng.choice([0, 0.7, 1]), rng.getrandbits(63))
+        for p in prompts
+    ]
+
+
+def assert_matches_plain(reference, requests, replies, backend):
+    for request, reply in zip(requests, replies, strict=True):
+        expected = plain_logprobs(reference, request.prompt_ids, reply.ids, request.temperature)
+        assert reply.logprobs == pytest.approx(expected.tolist(), abs=backend.logprob_tolerance)
+        assert reply.finish_reason == ("stop" if reply.ids[-1] == END_ID else "length")
+        assert reply.ids[-1] == END_ID or len(reply.ids) == request.max_tokens
+
+
+@pytest.mark.parametrize("backend", ALL_BACKENDS)
+@pytest.mark.parametrize(("model_type", "shape"), ARCHITECTURES)
+def test_logprobs_equal_a_plain_pass_under_batching_and_reuse(backend, model_type, shape):
+    _, decoder, reference = backend.load(model_type, **shape)
+    requests = related_requests(0, 5, max_tokens=4) if backend is INTERPRETED else related_requests(0, 40)
+    sampler = make_sampler(decoder)
+    assert_matches_plain(reference, requests, run_requests(sampler, requests), backend)
+    assert sampler.tokens_prefilled < sum(len(request.prompt_ids) for request in requests)
+
+
+@pytest.mark.parametrize("backend", NATIVE_BACKENDS)
+@pytest.mark.parametrize("seed", range(3))
+def test_logprobs_equal_a_plain_pass_under_preemption(backend, seed):
+    _, decoder, reference = backend.load("qwen3")
+    requests = related_requests(seed, 24, max_tokens=70)
+    sampler = make_sampler(decoder, tokens=224, prefill_tokens=37)
+    assert_matches_plain(reference, requests, run_requests(sampler, requests), backend)
+    assert sampler.scheduler.preemptions > 0
+
+
+@pytest.mark.gpu
+def test_long_prompts_and_many_rows_at_a_real_head_shape():
+    shape = {"head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 8, "initializer_range": 0.04}
+    _, decoder, reference = GPU.load("qwen3", **shape)
+    requests = related_requests(1, 150, longest=1500)
+    sampler = make_sampler(decoder, tokens=2**17, prefill_tokens=4096)
+    assert_matches_plain(reference, requests, run_requests(sampler, requests), GPU)
+
+
+def test_a_reply_depends_only_on_its_seed():
+    policy, decoder, _ = CPU.load()
+    requests = related_requests(3, 16, max_tokens=40)
+    alone = [reply.ids for reply in run_requests(PlainSampler(policy.model, [END_ID], 2048), requests)]
+    for sampler in (make_sampler(decoder), make_sampler(decoder, tokens=160, prefill_tokens=9)):
+        assert [reply.ids for reply in run_requests(sampler, requests)] == alone
+
+
+def test_requests_that_arrive_together_compute_their_prompt_once():
+    _, decoder, _ = CPU.load()
+    sampler = make_sampler(decoder)
+    replies = run_requests(
+        sampler, [SampleRequest(list(range(1, 102)), 8, 1.0, seed * 1000) for seed in range(8)]
+    )
+    assert sampler.tokens_prefilled == 101 + 7
+    assert len({tuple(reply.ids) for reply in replies}) == 8
+
+
+def test_a_later_turn_reuses_the_earlier_prompt_and_reply():
+    _, decoder, _ = CPU.load()
+    sampler = make_sampler(decoder, end_ids=())
+    prompt = list(range(1, 41))
+    (reply,) = run_requests(sampler, [SampleRequest(prompt, 21, 1.0, 0)])
+    run_requests(sampler, [SampleRequest([*prompt, *reply.ids, 5, 6], 1, 1.0, 0)])
+    assert sampler.tokens_prefilled == 40 + 3
+
+
+@pytest.mark.parametrize("backend", NATIVE_BACKENDS)
+def test_new_weights_apply_to_cached_prompts_and_unfinished_replies(backend):
+    policy, decoder, before = backend.load()
+    _, _, after = backend.load(seed=1)
+    sampler = make_sampler(decoder, end_ids=())
+    request = SampleRequest(list(range(1, 200)), 30, 1.0, 7)
+
+    def update(step):
+        if step == 3:
+            sampler.forget_cache()
+            policy.model.load_state_dict(after.state_dict())
+            sampler.version = 1
+
+    (reply,) = run_requests(sampler, [request], update)
+    old = reply.versions.count(0)
+    assert 0 < old < 30
+    assert reply.versions == [0] * old + [1] * (30 - old)
+    expected = [plain_logprobs(model, request.prompt_ids, reply.ids).tolist() for model in (before, after)]
+    assert reply.logprobs == pytest.approx(
+        expected[0][:old] + expected[1][old:], abs=backend.logprob_tolerance
+    )
+
+
+def test_streamed_pieces_add_up_to_the_reply_and_a_cancel_ends_them():
+    _, decoder, _ = CPU.load()
+    sampler = make_sampler(decoder, end_ids=())
+    (whole,) = run_requests(sampler, [SampleRequest([1, 2, 3], 9, 1.0, 4)])
+    sampler.add(0, SampleRequest([1, 2, 3], 9, 1.0, 4, stream=True))
+    assert [token for _ in range(5) for _, piece in sampler.step() for token in piece.ids] == whole.ids[:5]
+    sampler.cancel(0)
+    assert not sampler.busy
+
+
+def test_damaged_weights_stop_sampling():
+    policy, decoder, _ = CPU.load()
+    policy.model.model.norm.weight.data[0] = float("nan")
+    with pytest.raises(RunError, match="not finite"):
+        run_requests(make_sampler(decoder), [SampleRequest([1, 2], 2, 1.0, 0)])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "shape"),
+    [("gpt2", {}), ("mistral", {"sliding_window": 8}), ("gemma2", {"sliding_window": 8}), ("mamba", {})],
+)
+def test_the_plain_sampler_is_right_for_other_architectures(model_type, shape):
+    model = tiny_model(model_type, **shape)
+    requests = related_requests(0, 3, longest=24)
+    replies = run_requests(PlainSampler(model, [END_ID], 2048), requests)
+    with torch.no_grad():
+        assert_matches_plain(model, requests, replies, CPU)

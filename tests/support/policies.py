@@ -1,0 +1,82 @@
+"""A tiny model on each way of running it, and the plain forward pass that all must agree with."""
+
+import copy
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from etude.model.decoder import TorchDecoder
+from etude.model.policy import place
+from support.models import tiny_model
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: str
+    dtype: torch.dtype
+    kernels: bool
+    logprob_tolerance: float
+    gradient_tolerance: float  # relative to the gradient's norm
+
+    def load(self, model_type="llama", **overrides):
+        """A policy, its decoder, and a float32 copy on the CPU that Etude has not touched."""
+        model = tiny_model(model_type, **overrides)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(self.dtype).float()
+        reference = copy.deepcopy(model)
+        policy = place(model, torch.device(self.device), self.dtype, trainable=True)
+        if not self.kernels:
+            return policy, TorchDecoder(model), reference
+        pytest.importorskip("triton")
+        if self.device == "cpu" and torch.cuda.is_available():
+            pytest.skip("the kernels run on the GPU here, not in Triton's interpreter")
+        from etude.model.fused import FusedDecoder
+
+        return policy, FusedDecoder(model), reference
+
+
+CPU = Backend("cpu", torch.float32, False, 1e-4, 1e-4)
+INTERPRETED = Backend("cpu", torch.float32, True, 1e-4, 1e-4)
+GPU = Backend("cuda", torch.bfloat16, True, 0.08, 0.05)
+GPU_WITHOUT_KERNELS = Backend("cuda", torch.bfloat16, False, 0.08, 0.05)
+
+ON_GPU = [
+    pytest.param(GPU, id="gpu", marks=pytest.mark.gpu),
+    pytest.param(GPU_WITHOUT_KERNELS, id="gpu-without-kernels", marks=pytest.mark.gpu),
+]
+NATIVE_BACKENDS = [pytest.param(CPU, id="cpu"), *ON_GPU]
+ALL_BACKENDS = [*NATIVE_BACKENDS, pytest.param(INTERPRETED, id="interpreted")]
+
+# Between them: biases, per-head norms, tied embeddings, scaled rotary positions, and 1, 2 or 3 heads to a key.
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 10000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+ARCHITECTURES = [
+    pytest.param("llama", {"rope_parameters": LLAMA3_ROPE, "num_attention_heads": 2}, id="llama"),
+    pytest.param("qwen2", {"num_attention_heads": 3, "num_key_value_heads": 1}, id="qwen2"),
+    pytest.param("qwen3", {"tie_word_embeddings": True, "head_dim": 32}, id="qwen3"),
+]
+
+
+def plain_logprobs(model, prompt_ids, completion_ids, temperature=1.0):
+    logits = model(input_ids=torch.tensor([prompt_ids + completion_ids[:-1]]), use_cache=False).logits[0]
+    logprobs = (logits[len(prompt_ids) - 1 :] / (temperature or 1.0)).log_softmax(1)
+    return logprobs[range(len(completion_ids)), completion_ids]
+
+
+def run_requests(sampler, requests, between_steps=lambda step: None):
+    """Each request's one final report."""
+    for index, request in enumerate(requests):
+        sampler.add(index, request)
+    replies = {}
+    step = 0
+    while sampler.busy:
+        replies.update(sampler.step())
+        between_steps(step := step + 1)
+    return [replies[index] for index in range(len(requests))]
