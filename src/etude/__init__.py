@@ -1,6 +1,21 @@
 """Train the model inside any LLM agent by reinforcement learning."""
 
+from etude.api import evaluate, train
+from etude.data import read_tasks
 from etude.errors import ConfigError, DataError, EtudeError, RunError
-from etude.records import LLM
+from etude.records import LLM, Evaluation, TrainResult
+from etude.runners.views import EpisodeView
 
-__all__ = ["LLM", "ConfigError", "DataError", "EtudeError", "RunError"]
+__all__ = [
+    "LLM",
+    "ConfigError",
+    "DataError",
+    "EpisodeView",
+    "EtudeError",
+    "Evaluation",
+    "RunError",
+    "TrainResult",
+    "evaluate",
+    "read_tasks",
+    "train",
+]

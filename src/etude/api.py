@@ -1,0 +1,76 @@
+"""`train` and `evaluate`. They import the trainer only when called, so that agents can import `etude` cheaply."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from etude.errors import ConfigError
+from etude.records import Evaluation, TrainResult
+
+if TYPE_CHECKING:
+    from etude.config import Config
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def train(config: ConfigSource, overrides: Sequence[str] = ()) -> TrainResult:
+    """Trains, or resumes, as `etude train` does.
+
+    `config` is a TOML file's path, or the same settings as a dict. `overrides` are `key.sub=value` strings.
+    Ctrl-C saves and then raises `KeyboardInterrupt`.
+    """
+    from etude.store.run_folder import RunFolder
+    from etude.training import loop
+    from etude.training.inputs import Inputs
+    from etude.training.tasks import run_interruptibly
+    from etude.ui.progress import reporting
+
+    settings = _load(config, overrides)
+    inputs = Inputs.read(settings)
+    folder = RunFolder(settings.run_dir)
+    with folder.claim(), reporting(folder.logs) as show:
+        return run_interruptibly(loop.train(settings, inputs, folder, show))
+
+
+def evaluate(
+    config: ConfigSource,
+    overrides: Sequence[str] = (),
+    *,
+    checkpoint: str | int | None = None,
+    model: str | None = None,
+    endpoint: str | None = None,
+    episodes_file: str | os.PathLike[str] | None = None,
+) -> Evaluation:
+    """Runs the agent on `data.val`, as `etude eval` does.
+
+    By default that is with the run's last checkpoint, or with `model.path` if there is none yet.
+    `checkpoint` is "last", "best" or a step. `model` is another model, or with `endpoint` the name that
+    this OpenAI-compatible URL serves. `episodes_file` is a new file for the episodes, as JSON Lines.
+    """
+    from etude.store.episodes import as_json
+    from etude.store.run_folder import RunFolder
+    from etude.training import evaluation
+    from etude.training.tasks import run_interruptibly
+    from etude.ui.progress import reporting
+
+    settings = _load(config, overrides)
+    output = Path(episodes_file) if episodes_file else None
+    if output and (output.exists() or not output.parent.is_dir()):
+        raise ConfigError(f"Cannot write episodes to {output}. Name a new file in a folder that exists.")
+    log_dir = RunFolder(settings.run_dir).logs / "eval"
+    wanted = None if checkpoint is None else str(checkpoint)
+    with reporting(log_dir) as show:
+        result, episodes = run_interruptibly(
+            evaluation.evaluate(settings, log_dir, show, wanted, model, endpoint)
+        )
+        if output:
+            with output.open("w", encoding="utf-8") as file:
+                file.writelines(as_json(episode) + "\n" for episode in episodes)
+    return result
+
+
+def _load(config: ConfigSource, overrides: Sequence[str]) -> "Config":
+    from etude.config_file import load_config
+
+    return load_config(config, overrides)

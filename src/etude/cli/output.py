@@ -1,0 +1,9 @@
+"""Printing results and errors."""
+
+from typing import TextIO
+
+from etude.ui.text import printable
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    print(printable(text), file=file, flush=True)

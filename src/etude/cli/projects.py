@@ -1,0 +1,57 @@
+"""`etude init` and `etude demo`."""
+
+import importlib.util
+import shlex
+from pathlib import Path
+from typing import Any
+
+import etude
+from etude.cli.output import say
+
+_RECIPES = ("basic", "sql")
+_SQL_MODULES = ("langgraph", "langchain_openai", "sqlparse")
+
+
+def create_project(names: list[str], sql_options: dict[str, Any]) -> None:
+    if len(names) == 1 and names[0] in _RECIPES:
+        raise etude.ConfigError(f"Name a folder too: etude init {names[0]} DIR")
+    *recipe, name = names
+    folder = Path(name)
+    if recipe == ["sql"]:
+        _require_sql_extra()
+        from etude.recipes.sql import project
+
+        say(project.create_project(folder, **sql_options))
+    elif recipe not in ([], ["basic"]):
+        raise etude.ConfigError(f"There is no recipe {' '.join(recipe)!r}. Choose {' or '.join(_RECIPES)}.")
+    elif sql_options:
+        raise etude.ConfigError(f"--{next(iter(sql_options))} belongs to the SQL recipe: etude init sql DIR")
+    else:
+        from etude.recipes import basic
+
+        say(basic.create_project(folder))
+    say(f"Next: etude train {shlex.quote(str(folder / 'config.toml'))}")
+
+
+def run_demo(folder: Path, seed: int, overrides: list[str]) -> None:
+    _require_sql_extra()
+    from etude.recipes.sql.demo import create_demo
+
+    result = etude.train(create_demo(folder, seed), overrides)
+    latest = {validation.stage: validation for validation in result.validations}
+    say("Held-out accuracy")
+    for stage, label in (
+        ("untrained", "untrained"),
+        ("warm_start", "after the warm start"),
+        ("rl", "after RL"),
+    ):
+        if stage in latest:
+            say(f"  {label:22}{latest[stage].reward_mean:6.1%}")
+    say(f"See what it did: etude episodes {shlex.quote(str(result.run_dir))}")
+
+
+def _require_sql_extra() -> None:
+    if missing := [name for name in _SQL_MODULES if not importlib.util.find_spec(name)]:
+        raise etude.ConfigError(
+            f"The SQL recipe needs {', '.join(missing)}. In Etude's folder, run: pip install '.[sql]'"
+        )

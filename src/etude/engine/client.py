@@ -1,0 +1,153 @@
+"""The run's handle on the model process. Every wait ends if that process dies or stops making progress."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import AsyncGenerator, Iterator
+from pathlib import Path
+from typing import Any, Self, cast
+
+from etude.engine.messages import Command, Counters, LoadRequest, ModelInfo, Update
+from etude.errors import RunError
+from etude.learner.batch import Lesson, LessonReport
+from etude.processes.channel import Channel
+from etude.processes.child import Child, start_module
+from etude.sampler.protocol import SampledTokens, SampleRequest
+
+# The longest silence allowed, by the work that is owed. Loading may include a download.
+SILENCE_LIMITS_S = {"load": 7200.0, "save": 3600.0, "sample": 900.0, "learn": 900.0, "reset_optimizer": 900.0}
+
+_ENVIRONMENT = {
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",  # the cache and activations take turns in one memory
+    # glibc would hand each large tensor back to the system, and fault every page of the next one in again.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+class Engine:
+    """Implements `Sampler`, and carries the learner's commands."""
+
+    info: ModelInfo
+
+    def __init__(self, child: Child, channel: Channel) -> None:
+        self.counters = Counters()
+        self._child = child
+        self._channel = channel
+        self._ids = itertools.count()
+        self._owed: dict[int, tuple[str, asyncio.Queue[Any]]] = {}
+        self._last_sign = time.monotonic()
+        self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch_silence())]
+
+    @classmethod
+    async def start(cls, log_dir: Path) -> Self:
+        """Starts the process, which imports torch while the rest of the run gets ready."""
+        environment = {name: value for name, value in _ENVIRONMENT.items() if name not in os.environ}
+        log = log_dir / "model.log"
+        return cls(*await start_module("The model process", "etude.engine.server", log, env=environment))
+
+    async def stop(self) -> None:
+        self._fail(RunError("The run is ending."))
+        for task in self._tasks:
+            task.cancel()
+        self._channel.close()
+        await self._child.stop()
+
+    async def failure(self) -> Exception:
+        """Waits until the process can no longer be used, and returns why."""
+        return await asyncio.shield(self._failure)
+
+    @property
+    def max_context(self) -> int:
+        return self.info.max_context
+
+    @property
+    def vocab_size(self) -> int:
+        return self.info.vocab_size
+
+    async def load(self, request: LoadRequest) -> None:
+        self.info = await self._call("load", request)
+
+    async def sample(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:
+        with self._command("sample", request) as (command_id, answers):
+            finished = False
+            try:
+                while not finished:
+                    piece: SampledTokens = await self._answer(answers)
+                    finished = piece.finish_reason is not None
+                    yield piece
+            finally:
+                if not finished:
+                    self._channel.send(Command(command_id, "cancel", ()))
+
+    async def learn(self, lesson: Lesson, update: bool = True) -> LessonReport:
+        return cast(LessonReport, await self._call("learn", lesson, update))
+
+    async def reset_optimizer(self) -> None:
+        await self._call("reset_optimizer")
+
+    async def save(self, folder: Path) -> None:
+        """Writes the weights and the optimiser as they are when this starts. Later commands may overlap."""
+        await self._call("save", folder)
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        with self._command(method, *arguments) as (_, answers):
+            return await self._answer(answers)
+
+    @contextlib.contextmanager
+    def _command(self, method: str, *arguments: Any) -> Iterator[tuple[int, asyncio.Queue[Any]]]:
+        if self._failure.done():
+            raise self._failure.result()
+        if not self._owed:
+            self._last_sign = time.monotonic()
+        command_id = next(self._ids)
+        self._owed[command_id] = (method, asyncio.Queue())
+        self._channel.send(Command(command_id, method, arguments))
+        try:
+            yield command_id, self._owed[command_id][1]
+        finally:
+            del self._owed[command_id]
+
+    @staticmethod
+    async def _answer(answers: asyncio.Queue[Any]) -> Any:
+        answer = await answers.get()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    async def _listen(self) -> None:
+        try:
+            while True:
+                update: Update = await self._channel.receive()
+                if update.fatal:
+                    self._fail(type(update.fatal)(f"{update.fatal}\nThe model's log: {self._child.log}"))
+                    return
+                self._last_sign = time.monotonic()
+                self.counters = update.counters
+                for command_id, answer in (*update.tokens, *update.results):
+                    if command_id in self._owed:
+                        self._owed[command_id][1].put_nowait(answer)
+        except EOFError:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._child.wait(), 5)
+            self._fail(RunError(self._child.describe_exit()))
+
+    async def _watch_silence(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            methods = {method for method, _ in self._owed.values()}
+            silent_s = time.monotonic() - self._last_sign
+            if methods and silent_s > max(SILENCE_LIMITS_S[method] for method in methods):
+                work = " and ".join(sorted(methods))
+                stalled = f"The model process made no progress for {silent_s:.0f} s when asked to {work}."
+                self._fail(RunError(stalled + self._child.describe_log()))
+
+    def _fail(self, error: Exception) -> None:
+        if not self._failure.done():
+            self._failure.set_result(error)
+            for _, answers in self._owed.values():
+                answers.put_nowait(error)

@@ -1,0 +1,132 @@
+"""The model process: takes commands between the sampler's passes. It does no HTTP and no tokenizing."""
+
+import gc
+import logging
+import resource
+import select
+import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from etude.engine.loading import Parts, load_parts
+from etude.engine.messages import Command, Counters, LoadRequest, ModelInfo, Update
+from etude.engine.snapshot import Snapshot
+from etude.errors import EtudeError, RunError
+from etude.learner.batch import Lesson, LessonReport
+from etude.learner.learner import Learner
+from etude.model.device import is_out_of_memory
+from etude.processes.channel import ParentChannel
+from etude.sampler.protocol import SampledTokens
+
+logger = logging.getLogger(__name__)
+
+_UPDATE_EVERY_S = 0.5
+
+
+class Server:
+    _parts: Parts
+
+    def __init__(self, channel: ParentChannel) -> None:
+        self._channel = channel
+        self._counters = Counters()
+        self._last_update = 0.0
+        self._writer = ThreadPoolExecutor(1)
+
+    def serve(self) -> None:
+        self._obey(self._channel.receive())  # the first command loads the model
+        sampler = self._parts.sampler
+        while True:
+            while not sampler.busy or select.select([self._channel], [], [], 0)[0]:
+                self._obey(self._channel.receive())
+            started = time.monotonic()
+            tokens = sampler.step()
+            self._counters.sample_s += time.monotonic() - started
+            self._counters.tokens_drawn = sampler.tokens_drawn
+            self._send_progress(tokens)
+
+    def load(self, request: LoadRequest) -> ModelInfo:
+        self._parts = load_parts(request, lambda: self._send_progress([]))
+        gc.freeze()  # a full collection of torch's and transformers' objects would stall the device
+        return self._parts.info
+
+    def learn(self, lesson: Lesson, update: bool) -> LessonReport:
+        started = time.monotonic()
+        self._parts.sampler.forget_cache()
+        report = self._learner.learn(lesson, update)
+        if lesson.objective and update:
+            self._parts.sampler.version = lesson.objective.version + 1
+        self._counters.learn_s += time.monotonic() - started
+        self._counters.peak_memory_bytes = self._peak_memory()
+        return report
+
+    def reset_optimizer(self) -> None:
+        self._learner.optimizer.reset()
+
+    def save(self, folder: Path) -> Future[None]:
+        """The device waits only for the copy off it. The files are written while work goes on."""
+        started = time.monotonic()
+        snapshot = Snapshot.take(self._parts.policy, self._learner.optimizer)
+        self._counters.save_s += time.monotonic() - started
+        return self._writer.submit(snapshot.write, folder)
+
+    @property
+    def _learner(self) -> Learner:
+        if self._parts.learner is None:
+            raise RunError("The model was loaded for sampling only.")
+        return self._parts.learner
+
+    def _obey(self, command: Command) -> None:
+        if command.method == "sample":
+            self._parts.sampler.add(command.id, *command.arguments)
+        elif command.method == "cancel":
+            self._parts.sampler.cancel(command.id)
+        elif isinstance(result := getattr(self, command.method)(*command.arguments), Future):
+            result.add_done_callback(lambda done: self._answer(command, done.exception() or done.result()))
+        else:
+            self._answer(command, result)
+
+    def _answer(self, command: Command, result: Any) -> None:
+        self._channel.send(Update(self._counters, [], [(command.id, result)]))
+
+    def _send_progress(self, tokens: list[tuple[int, SampledTokens]]) -> None:
+        if tokens or time.monotonic() > self._last_update + _UPDATE_EVERY_S:
+            self._last_update = time.monotonic()
+            self._channel.send(Update(self._counters, tokens, []))
+
+    def _peak_memory(self) -> int:
+        if self._parts.policy.device.type == "cuda":
+            return torch.cuda.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _explain(error: Exception) -> EtudeError:
+    if isinstance(error, EtudeError):
+        return error
+    cause = str(error).strip().partition("\n")[0]
+    if is_out_of_memory(error):
+        return RunError(
+            f"The model process ran out of memory: {cause}\nFree the device, or use a smaller model."
+        )
+    return RunError(f"The model process failed: {type(error).__name__}: {cause}")
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    transformers.logging.disable_progress_bar()
+    channel = ParentChannel()
+    try:
+        Server(channel).serve()
+    except (EOFError, ConnectionError):
+        return
+    except Exception as error:
+        logger.exception("The model process failed")
+        channel.send(Update(Counters(), [], [], _explain(error)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Checkpoint folders. One appears whole, by a rename, or not at all."""
+
+import dataclasses
+import json
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from etude.errors import ConfigError, RunError
+from etude.records import Evaluation, Stage
+from etude.store.files import sync
+from etude.store.layout import OPTIMIZER_FILE, PROGRESS_FILE
+
+_UNFINISHED = ".partial-"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a run stands. With the seed, this is all of its random state."""
+
+    seed: int
+    step: int = 0
+    warm_start_step: int = 0
+    warm_started: bool = False
+    next_group: int = 0  # the position in the shuffled stream of tasks
+    unfinished_groups: tuple[int, ...] = ()  # earlier positions that are still to be trained
+
+    @property
+    def stage(self) -> Stage:
+        return "rl" if self.step else "warm_start" if self.warm_start_step else "untrained"
+
+    @property
+    def name(self) -> str:
+        if self.step or self.warm_started:
+            return f"step-{self.step:06d}"
+        return f"warm-start-{self.warm_start_step:06d}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    progress: Progress
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def all(self) -> list[Checkpoint]:
+        """Oldest first."""
+        found = [
+            _read(folder) for pattern in ("step-*", "warm-start-*") for folder in self.folder.glob(pattern)
+        ]
+        return sorted(
+            found, key=lambda c: (c.progress.step, c.progress.warm_started, c.progress.warm_start_step)
+        )
+
+    def last(self) -> Checkpoint | None:
+        return next(reversed(self.all()), None)
+
+    def best(self, validations: list[Evaluation]) -> Checkpoint | None:
+        """The highest validation reward; the later checkpoint on a tie."""
+        rewards = {(v.stage, v.step): v.reward_mean for v in validations}
+        validated = [c for c in reversed(self.all()) if (c.progress.stage, c.progress.step) in rewards]
+        return max(validated, key=lambda c: rewards[c.progress.stage, c.progress.step], default=None)
+
+    def find(self, wanted: str, validations: list[Evaluation]) -> Checkpoint:
+        """By `last`, `best` or a step."""
+        kept = self.all()
+        if not kept:
+            raise ConfigError(f"{self.folder.parent} has no checkpoint yet. Train first.")
+        if wanted == "last":
+            return kept[-1]
+        if wanted == "best":
+            if best := self.best(validations):
+                return best
+            raise ConfigError(
+                "No checkpoint has been validated, so none is best. Use the last, or set data.val."
+            )
+        for checkpoint in reversed(kept):
+            if wanted.isdecimal() and int(wanted) == checkpoint.progress.step:
+                return checkpoint
+        steps = ", ".join(str(checkpoint.progress.step) for checkpoint in kept)
+        raise ConfigError(f"There is no checkpoint {wanted!r}. Use last, best or a kept step: {steps}.")
+
+    def begin(self) -> Path:
+        """A folder to write the next checkpoint in."""
+        self.folder.mkdir(exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=self.folder))
+        draft.chmod(self.folder.stat().st_mode)
+        return draft
+
+    def commit(self, draft: Path, progress: Progress) -> None:
+        (draft / PROGRESS_FILE).write_text(json.dumps(dataclasses.asdict(progress), indent=2))
+        for path in [*draft.iterdir(), draft]:
+            sync(path)
+        draft.rename(self.folder / progress.name)
+        sync(self.folder)
+
+    def prune(self, validations: list[Evaluation]) -> None:
+        """Keeps the last whole, and the best as weights only. Call it only while nothing is being saved."""
+        best = self.best(validations)
+        for checkpoint in self.all()[:-1]:
+            if checkpoint == best:
+                (checkpoint.folder / OPTIMIZER_FILE).unlink(missing_ok=True)
+            else:  # renamed first, so that a crash cannot leave half a checkpoint under a good name
+                checkpoint.folder.rename(self.folder / f"{_UNFINISHED}{checkpoint.folder.name}")
+        for leftover in self.folder.glob(f"{_UNFINISHED}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _read(folder: Path) -> Checkpoint:
+    try:
+        progress = Progress(**json.loads((folder / PROGRESS_FILE).read_text()))
+    except (OSError, ValueError, TypeError) as error:
+        raise RunError(f"{folder} is not a whole checkpoint: {error}. Restore it or move it away.") from error
+    return Checkpoint(
+        folder, dataclasses.replace(progress, unfinished_groups=tuple(progress.unfinished_groups))
+    )

@@ -1,0 +1,124 @@
+"""Episodes and their calls in SQLite. Readers can come and go while a run writes."""
+
+import contextlib
+import json
+import sqlite3
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from etude.errors import RunError
+from etude.records import Call, Episode, Split, Stage
+
+_SCHEMA = """
+PRAGMA journal_mode = WAL;
+CREATE TABLE IF NOT EXISTS episodes (
+    number INTEGER PRIMARY KEY,
+    step INTEGER NOT NULL,
+    split TEXT NOT NULL,
+    stage TEXT NOT NULL,
+    outcome TEXT NOT NULL,
+    reward REAL,
+    advantage REAL,
+    details TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS episodes_by_step ON episodes (step, split, stage);
+CREATE TABLE IF NOT EXISTS calls (
+    episode INTEGER NOT NULL REFERENCES episodes ON DELETE CASCADE,
+    details TEXT NOT NULL,
+    prompt_ids BLOB NOT NULL,
+    completion_ids BLOB NOT NULL,
+    logprobs BLOB NOT NULL,
+    versions BLOB NOT NULL
+);
+CREATE INDEX IF NOT EXISTS calls_by_episode ON calls (episode);
+"""
+_COLUMNS = ("step", "split", "stage", "outcome", "reward", "advantage")
+_ARRAYS = {
+    "prompt_ids": "i",
+    "completion_ids": "i",
+    "logprobs": "f",
+    "versions": "i",
+}  # little-endian, 4 bytes
+
+
+def as_json(episode: Episode) -> str:
+    return json.dumps(vars(episode) | {"calls": [vars(call) for call in episode.calls]})
+
+
+def _details(record: Episode | Call, stored_apart: tuple[str, ...]) -> str:
+    return json.dumps({name: value for name, value in vars(record).items() if name not in stored_apart})
+
+
+def _call_row(episode: int | None, call: Call) -> tuple[Any, ...]:
+    arrays = ((getattr(call, name), kind) for name, kind in _ARRAYS.items())
+    blobs = (struct.pack(f"<{len(values)}{kind}", *values) for values, kind in arrays)
+    return episode, _details(call, tuple(_ARRAYS)), *blobs
+
+
+def _read_call(details: str, *blobs: bytes) -> Call:
+    arrays = {
+        name: list(struct.unpack(f"<{len(blob) // 4}{kind}", blob))
+        for (name, kind), blob in zip(_ARRAYS.items(), blobs, strict=True)
+    }
+    return Call(**json.loads(details), **arrays)
+
+
+class EpisodeStore:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def put(self, step: int, split: Split, stage: Stage, episodes: list[Episode]) -> None:
+        """Stores one step's or one validation's episodes, in place of any from an interrupted try."""
+        with self._writing() as database:
+            database.execute(
+                "DELETE FROM episodes WHERE (step, split, stage) = (?, ?, ?)", (step, split, stage)
+            )
+            for episode in episodes:
+                episode.step, episode.stage = step, stage
+                row = (
+                    *(getattr(episode, name) for name in _COLUMNS),
+                    _details(episode, (*_COLUMNS, "calls")),
+                )
+                number = database.execute(
+                    "INSERT INTO episodes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row
+                ).lastrowid
+                calls = [_call_row(number, call) for call in episode.calls]
+                database.executemany("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?)", calls)
+
+    def drop_after(self, step: int, stages: list[Stage]) -> None:
+        """Deletes later steps, and these stages."""
+        with self._writing() as database:
+            database.execute("DELETE FROM episodes WHERE step > ?", (step,))
+            database.executemany("DELETE FROM episodes WHERE step = 0 AND stage = ?", [(s,) for s in stages])
+
+    def read(self, step: int | None = None, split: str | None = None) -> Iterator[Episode]:
+        if not self.path.exists():
+            return
+        with self._connect() as database:
+            rows = database.execute(
+                f"SELECT number, details, {', '.join(_COLUMNS)} FROM episodes "
+                "WHERE step = coalesce(?, step) AND split = coalesce(?, split) ORDER BY number",
+                (step, split),
+            )
+            for number, details, *columns in rows:
+                query = f"SELECT details, {', '.join(_ARRAYS)} FROM calls WHERE episode = ? ORDER BY rowid"
+                calls = [_read_call(*row) for row in database.execute(query, (number,))]
+                yield Episode(**json.loads(details), **dict(zip(_COLUMNS, columns, strict=True)), calls=calls)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._connect() as database, database:
+            database.executescript(_SCHEMA + "PRAGMA foreign_keys = ON;")
+            yield database
+
+    @contextlib.contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with contextlib.closing(sqlite3.connect(self.path, timeout=60)) as database:
+                yield database
+        except sqlite3.Error as error:
+            raise RunError(
+                f"Cannot use {self.path}: {error}. Check the disk's space and permissions."
+            ) from error

@@ -1,0 +1,62 @@
+"""Writes that survive a crash."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from etude.errors import RunError
+
+Row = dict[str, Any]
+
+
+def sync(path: Path) -> None:
+    """Flushes a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A reader finds the old text or the new, never a part."""
+    draft = path.with_name(path.name + ".partial")
+    draft.write_text(text, encoding="utf-8")
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+class JsonLog:
+    """JSON Lines that only grow, until a resume cuts them back."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, row: Row) -> None:
+        strict = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(strict) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def read(self) -> list[Row]:
+        """Leaves out a last line that a crash cut short."""
+        if not self.path.exists():
+            return []
+        rows = []
+        for number, line in enumerate(self.path.read_bytes().split(b"\n")[:-1], 1):
+            try:
+                rows.append(json.loads(line))
+            except ValueError as error:
+                raise RunError(
+                    f"{self.path}, line {number}, is not JSON. Restore or delete that line."
+                ) from error
+        return rows
+
+    def keep(self, wanted: Callable[[Row], bool]) -> None:
+        if self.path.exists():
+            replace_text(self.path, "".join(json.dumps(row) + "\n" for row in self.read() if wanted(row)))

@@ -1,0 +1,16 @@
+"""The names inside a run folder, which are part of its format."""
+
+FORMAT_VERSION = 1
+
+RUN_FILE = "run.json"
+LOCK_FILE = "run.lock"
+EPISODES_FILE = "episodes.sqlite"
+METRICS_FILE = "metrics.jsonl"
+VALIDATION_FILE = "validation.jsonl"
+WARM_START_FILE = "warm_start.jsonl"
+LOGS_DIR = "logs"
+CHECKPOINTS_DIR = "checkpoints"
+
+WEIGHTS_FILE = "model.safetensors"
+OPTIMIZER_FILE = "optimizer.safetensors"
+PROGRESS_FILE = "progress.json"

@@ -1,0 +1,71 @@
+"""Stops a run that could only waste its time, and warns about one that is limping."""
+
+import logging
+
+from etude.errors import RunError
+from etude.records import Episode
+from etude.training.summary import commonest_error
+
+logger = logging.getLogger(__name__)
+
+_BARREN_STEPS_ALLOWED = 2
+_FLAT_STEPS_BEFORE_WARNING = 5
+
+
+def require_mostly_rewarded(episodes: list[Episode], where: str) -> None:
+    unscored = [episode for episode in episodes if episode.outcome == "unscored"]
+    if 2 * len(unscored) > len(episodes):
+        raise RunError(
+            f"{commonest_error(unscored)}\n{len(unscored)} of {len(episodes)} episodes of {where} stayed "
+            "unscored, most often for that reason. Fix it and run the same command."
+        )
+
+
+def why_barren(episodes: list[Episode], roles: list[str] | None) -> str | None:
+    """Why nothing could be learned from these episodes, whatever their rewards."""
+    if not any(episode.outcome == "scored" for episode in episodes):
+        return f"{commonest_error(episodes)}\nNo episode was scored, most often for that reason."
+    seen = sorted({call.role for episode in episodes for call in episode.calls})
+    if not seen:
+        return "The agent never called the model. Give its client llm.base_url and llm.api_key."
+    if roles and not set(roles) & set(seen):
+        return f"train.roles {roles} matches no call. Choose among the roles seen: {seen}."
+    return None
+
+
+class Health:
+    def __init__(self, roles: list[str] | None) -> None:
+        self._roles = roles
+        self._barren_steps = 0
+        self._flat_steps = 0
+        self._errors_shown: set[str] = set()
+
+    def inspect(self, step: int, episodes: list[Episode]) -> None:
+        require_mostly_rewarded(episodes, f"step {step}")
+        reason = why_barren(episodes, self._roles)
+        self._barren_steps = self._barren_steps + 1 if reason else 0
+        if reason and (step == 1 or self._barren_steps > _BARREN_STEPS_ALLOWED):
+            raise RunError(f"{reason}\nThe run stopped at step {step}.")
+
+        self._flat_steps = 0 if any(episode.advantage for episode in episodes) else self._flat_steps + 1
+        if self._flat_steps and self._flat_steps % _FLAT_STEPS_BEFORE_WARNING == 0:
+            logger.warning(
+                "Nothing was learned in %d steps: rewards are equal within every group. The tasks may be too "
+                "hard (add a warm start) or too easy.",
+                self._flat_steps,
+            )
+        if step == 1 and self._roles:
+            seen = {call.role for episode in episodes for call in episode.calls}
+            if unseen := sorted(set(self._roles) - seen):
+                logger.warning(
+                    "No call had the role %s. The roles seen: %s.", unseen[0], ", ".join(sorted(seen))
+                )
+        self._show_new_errors(episodes)
+
+    def _show_new_errors(self, episodes: list[Episode]) -> None:
+        for outcome in ("failed", "unscored"):
+            hit = [episode for episode in episodes if episode.outcome == outcome]
+            error = commonest_error(hit)
+            if error and error not in self._errors_shown and len(self._errors_shown) < 10:
+                self._errors_shown.add(error)
+                logger.warning("%d of %d episodes %s: %s", len(hit), len(episodes), outcome, error)

@@ -1,0 +1,73 @@
+"""A run's data, read and checked before any process starts."""
+
+import math
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from etude.config import Config
+from etude.data import read_demonstrations, read_tasks, require_fields
+from etude.errors import ConfigError
+from etude.records import Message, Task, derive_seed
+from etude.store.identity import Identity, Source, model_source, rows_source
+
+
+class Shuffled:
+    """An endless stream of indices, in a new order each epoch. A position is all the state it needs."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self._size = size
+        self._seed = seed
+        self._epoch = -1
+        self._order: list[int] = []
+
+    def __getitem__(self, position: int) -> int:
+        epoch, offset = divmod(position, self._size)
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, list(range(self._size))
+            random.Random(derive_seed(self._seed, epoch)).shuffle(self._order)
+        return self._order[offset]
+
+
+def count_steps(steps: int | None, epochs: float | None, rows: int, rows_per_step: int) -> int:
+    return steps if steps is not None else math.ceil(round((epochs or 1) * rows / rows_per_step, 9))
+
+
+def read_checked_tasks(config: Config, path: Path) -> list[Task]:
+    tasks = read_tasks(path)
+    require_fields(tasks, config.data.hidden, path)
+    return tasks
+
+
+def require_model_folder(path: str) -> None:
+    if Path(path).is_absolute() and not (Path(path) / "config.json").is_file():
+        raise ConfigError(f"There is no model in {path}: it has no config.json. Correct model.path.")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: list[Task]
+    val: list[Task]
+    demonstrations: list[list[Message]]
+    identity: Identity
+    steps: int
+
+    @classmethod
+    def read(cls, config: Config) -> Self:
+        require_model_folder(config.model.path)
+        train = read_checked_tasks(config, config.data.train)
+        identity = {
+            "model.path": model_source(config.model.path),
+            "data.train": rows_source(config.data.train, train),
+            "seed": Source(name=str(config.seed), fingerprint=str(config.seed)),
+        }
+        val, demonstrations = [], []
+        if config.data.val:
+            val = read_checked_tasks(config, config.data.val)
+            identity["data.val"] = rows_source(config.data.val, val)
+        if config.warm_start:
+            demonstrations = read_demonstrations(config.warm_start.data)
+            identity["warm_start.data"] = rows_source(config.warm_start.data, demonstrations)
+        steps = count_steps(config.train.steps, config.train.epochs, len(train), config.train.tasks_per_step)
+        return cls(train, val, demonstrations, identity, steps)

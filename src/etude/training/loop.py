@@ -1,0 +1,199 @@
+"""The one loop: validate, warm start, then collect groups and update, saving as it goes."""
+
+import asyncio
+import dataclasses
+import logging
+import statistics
+from collections import deque
+from collections.abc import Callable
+
+from etude.config import Config
+from etude.engine.messages import LoadRequest
+from etude.learner.batch import Lesson, LessonReport
+from etude.records import TrainResult
+from etude.store.checkpoints import Progress
+from etude.store.run_folder import RunFolder
+from etude.training import metrics, validation
+from etude.training.health import Health
+from etude.training.inputs import Inputs
+from etude.training.lessons import make_lesson
+from etude.training.rollouts import Group, Rollouts
+from etude.training.saver import Saver
+from etude.training.stack import Stack
+from etude.training.status import Status
+from etude.training.tasks import uninterrupted
+from etude.training.warm_start import WarmStart
+
+logger = logging.getLogger(__name__)
+
+
+async def train(
+    config: Config, inputs: Inputs, folder: RunFolder, show: Callable[[Status], None]
+) -> TrainResult:
+    """The caller holds the folder's claim."""
+    checkpoint = folder.resume_point(inputs.identity)
+    folder.rewind(checkpoint, inputs.identity, config.model_dump(mode="json"))
+    progress = checkpoint.progress if checkpoint else Progress(config.seed)
+    if checkpoint and _is_finished(progress, inputs, folder):
+        logger.info("%s is already at step %d. Raise train.steps to go on.", folder.path, progress.step)
+        return TrainResult(folder.path, progress.step, folder.validations())
+    if checkpoint:
+        logger.info("Resuming from %s", progress.name)
+
+    request = LoadRequest(
+        path=str(checkpoint.folder) if checkpoint else config.model.path,
+        device=config.model.device,
+        max_context=config.model.max_context,
+        trainable=True,
+        micro_batch_tokens=config.train.micro_batch_tokens,
+        optimizer_from=checkpoint.folder if checkpoint else None,
+        version=progress.step,
+    )
+    async with Stack.open(config, folder.logs, show) as stack:
+        await stack.start_with_model(request)
+        folder.require_space(stack.engine.info.checkpoint_bytes)
+        loop = Loop(stack, inputs, folder, progress)
+        await stack.supervise(loop.run())
+    return TrainResult(folder.path, loop.progress.step, folder.validations())
+
+
+def _is_validated(progress: Progress, folder: RunFolder) -> bool:
+    return any((v.stage, v.step) == (progress.stage, progress.step) for v in folder.validations())
+
+
+def _is_finished(progress: Progress, inputs: Inputs, folder: RunFolder) -> bool:
+    trained = progress.step >= inputs.steps and (progress.warm_started or not inputs.demonstrations)
+    return trained and (not inputs.val or _is_validated(progress, folder))
+
+
+class Loop:
+    def __init__(self, stack: Stack, inputs: Inputs, folder: RunFolder, progress: Progress) -> None:
+        self.progress = progress  # always describes the weights that the model process holds
+        self._stack = stack
+        self._config = stack.config
+        self._inputs = inputs
+        self._folder = folder
+        self._rollouts = Rollouts(stack, inputs.train, progress)
+        self._saver = Saver(stack, folder, progress)
+        self._health = Health(stack.config.train.roles)
+        self._recent_step_s: deque[float] = deque(maxlen=10)
+        self._mid_update = False
+        stack.status.step, stack.status.steps = progress.step, inputs.steps
+
+    async def run(self) -> None:
+        try:
+            await self._warm_start()
+            await self._validate()
+            while self.progress.step < self._inputs.steps:
+                await self._step()
+                await self._validate()
+        except asyncio.CancelledError:
+            await self._wind_up()
+            raise
+        except Exception:
+            try:
+                await self._wind_up()
+            except Exception:
+                logger.debug("Could not save after the failure", exc_info=True)
+            raise
+        await uninterrupted(self._wind_up())
+
+    async def _wind_up(self) -> None:
+        await self._rollouts.cancel()
+        if not self._mid_update:
+            await self._saver.begin(self.progress)
+        await self._saver.finish()
+        self._folder.checkpoints.prune(self._folder.validations())
+
+    async def _warm_start(self) -> None:
+        if not self._config.warm_start or self.progress.warm_started:
+            return
+        self._stack.status.activity = "tokenizing the demonstrations"
+        lessons = await asyncio.to_thread(
+            WarmStart, self._stack, self._config.warm_start, self._inputs.demonstrations
+        )
+        if not self.progress.warm_start_step:
+            await self._validate()
+        for step in range(self.progress.warm_start_step + 1, lessons.steps + 1):
+            self._stack.status.activity = f"on warm start step {step}/{lessons.steps}"
+            self._saver.raise_if_failed()
+            await uninterrupted(self._imitate(lessons.lesson(step), step, lessons.steps))
+            if step < lessons.steps and self._saver.is_due(step):
+                await self._saver.begin(self.progress)
+        # Adam's averages of supervised gradients are on another scale than those to come.
+        await uninterrupted(self._end_warm_start())
+        await self._saver.begin(self.progress)
+
+    async def _imitate(self, lesson: Lesson, step: int, steps: int) -> None:
+        report = await self._learn(lesson)
+        row = {"step": step, "loss": report.loss, "grad_norm": report.grad_norm}
+        self._folder.warm_start_log.append(row | {"tokens_computed": report.tokens_computed})
+        self._advance(warm_start_step=step)
+        logger.info("Warm start %d/%d: loss %.3f", step, steps, report.loss)
+
+    async def _end_warm_start(self) -> None:
+        await self._stack.engine.reset_optimizer()
+        self._advance(warm_started=True)
+
+    async def _step(self) -> None:
+        train, step = self._config.train, self.progress.step + 1
+        clock = metrics.StepClock(self._stack.engine)
+        self._stack.status.activity = f"collecting step {step}"
+        steps_ahead = min(train.max_staleness, self._inputs.steps - step)
+        self._rollouts.fill((1 + steps_ahead) * train.tasks_per_step)
+        groups = await self._rollouts.take(train.tasks_per_step)
+        self._saver.raise_if_failed()
+        await uninterrupted(self._update(step, groups, clock))
+        if step == self._inputs.steps or self._saver.is_due(step):
+            await self._saver.begin(self.progress)
+
+    async def _update(self, step: int, groups: list[Group], clock: metrics.StepClock) -> None:
+        status = self._stack.status
+        status.activity = f"learning from step {step}"
+        episodes = [episode for group in groups for episode in group]
+        lesson = await make_lesson(groups, self._config, step - 1, self._stack.engine)
+        # Episodes are written while the learner works, and are kept to look at even if the step fails.
+        storing = asyncio.create_task(
+            asyncio.to_thread(self._folder.episodes.put, step, "train", "rl", episodes)
+        )
+        try:
+            self._health.inspect(step, episodes)
+            report = await self._learn(lesson)
+        finally:
+            await storing
+        row = metrics.describe_episodes(step, groups, self._config.train.roles)
+        row |= metrics.describe_learning(report) | clock.read()
+        self._folder.metrics.append(row)
+        rollouts = self._rollouts
+        self._advance(step=step, next_group=rollouts.next_group, unfinished_groups=rollouts.unfinished_groups)
+
+        self._recent_step_s.append(row["step_s"])
+        status.step, status.reward_mean = step, row["reward_mean"]
+        status.seconds_left = statistics.median(self._recent_step_s) * (status.steps - step)
+        logger.info(metrics.as_line(row, status.steps, status.seconds_left))
+
+    async def _learn(self, lesson: Lesson) -> LessonReport:
+        self._mid_update = True
+        report = await self._stack.engine.learn(lesson)
+        for warning in report.warnings:
+            logger.warning(warning)
+        return report
+
+    def _advance(self, **changes: object) -> None:
+        self.progress = dataclasses.replace(self.progress, **changes)  # type: ignore[arg-type]
+        self._mid_update = False
+
+    async def _validate(self) -> None:
+        """If one is due. A new best is saved."""
+        stage, step = self.progress.stage, self.progress.step
+        due = step % self._config.validation.every == 0 or step >= self._inputs.steps
+        if not (due and self._inputs.val) or _is_validated(self.progress, self._folder):
+            return
+        episodes = await validation.run_validation(self._stack, self._inputs.val, stage, step)
+        await asyncio.to_thread(self._folder.episodes.put, step, "val", stage, episodes)
+        evaluation = validation.judge(episodes, stage, step)
+        earlier = [v.reward_mean for v in self._folder.validations() if v.stage != "untrained"]
+        if all(evaluation.reward_mean > reward for reward in earlier):
+            await self._saver.begin(self.progress)
+        self._folder.validation_log.append(dataclasses.asdict(evaluation))
+        logger.info(validation.describe(evaluation))

@@ -1,0 +1,94 @@
+"""Running asyncio work so that none of it is left behind, and so that Ctrl-C ends it in good order."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import os
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from typing import Any, TypeVar
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+INTERRUPTED_EXIT_CODE = 130
+
+
+async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def gather(*work: Awaitable[Any]) -> list[Any]:
+    """Like `asyncio.gather`, but the first error cancels the rest. Unlike a task group, it is raised bare."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        await cancel_all(tasks)
+        raise
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Lets `work` finish before a cancellation goes on."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise
+
+
+def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
+    """SIGINT or SIGTERM cancels `work`, then raises `KeyboardInterrupt`. A second signal exits at once.
+
+    The loop has its own thread, so this also works where one is already running, as in a notebook.
+    """
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+
+    def run() -> T:
+        with asyncio.Runner(loop_factory=lambda: loop):
+            return loop.run_until_complete(task)
+
+    def cancel() -> None:
+        logger.info("Stopping. Press Ctrl-C again to exit at once, without saving.")
+        task.cancel()
+
+    with (
+        _on_interrupt(lambda: loop.call_soon_threadsafe(cancel)),
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
+        future = pool.submit(run)
+        # A signal that lands on another thread is handled only when this one wakes.
+        while concurrent.futures.wait([future], timeout=0.2).not_done:
+            pass
+    if task.cancelled():
+        raise KeyboardInterrupt
+    return future.result()
+
+
+@contextlib.contextmanager
+def _on_interrupt(first: Callable[[], object]) -> Iterator[None]:
+    interrupted = False
+
+    def handle(*_: object) -> None:
+        nonlocal interrupted
+        if interrupted:
+            os._exit(INTERRUPTED_EXIT_CODE)  # the guards end the children
+        interrupted = True
+        with contextlib.suppress(RuntimeError):  # the loop has just closed
+            first()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
