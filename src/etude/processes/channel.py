@@ -1,6 +1,7 @@
 """Pickled messages over a private socket pair, between the run and one of its own children."""
 
 import asyncio
+import contextlib
 import pickle
 import socket
 import struct
@@ -16,16 +17,34 @@ def _frame(message: object) -> bytes:
     return _LENGTH.pack(len(payload)) + payload
 
 
+class _Protocol(asyncio.StreamReaderProtocol):
+    """Keeps a dead child's last messages, which asyncio would drop if a write to it failed first."""
+
+    def __init__(self, reader: asyncio.StreamReader, sock: socket.socket) -> None:
+        super().__init__(reader)
+        self._socket = sock
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        with contextlib.suppress(OSError):
+            while exc and (data := self._socket.recv(2**16)):
+                self.data_received(data)
+        super().connection_lost(None)
+
+
 class Channel:
     """The run's end."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        self._next_length: int | None = None
 
     @classmethod
     async def open(cls, sock: socket.socket) -> Self:
-        return cls(*await asyncio.open_connection(sock=sock, limit=2**22))
+        loop = asyncio.get_running_loop()
+        reader = asyncio.StreamReader(limit=2**22)
+        transport, protocol = await loop.create_connection(lambda: _Protocol(reader, sock), sock=sock)
+        return cls(reader, asyncio.StreamWriter(transport, protocol, reader, loop))
 
     def send(self, message: object) -> None:
         """Never blocks or raises: a dead child shows in `receive`."""
@@ -33,12 +52,12 @@ class Channel:
             self._writer.write(_frame(message))
 
     async def receive(self) -> Any:
-        """Raises `EOFError` once the child has gone."""
-        try:
-            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-            return pickle.loads(await self._reader.readexactly(length))
-        except OSError as error:
-            raise EOFError from error
+        """Raises `EOFError` once the child has gone. Cancelling it loses nothing."""
+        if self._next_length is None:
+            self._next_length = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))[0]
+        payload = await self._reader.readexactly(self._next_length)
+        self._next_length = None
+        return pickle.loads(payload)
 
     def close(self) -> None:
         self._writer.transport.abort()

@@ -11,10 +11,14 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import psutil
+
 from etude.processes.channel import Channel
+from etude.processes.guard import session_members
 
 _GUARD = Path(__file__).with_name("guard.py")
 _STOP_TIMEOUT_S = 6.0
+_KILL_TIMEOUT_S = 1.0
 
 
 class Child:
@@ -61,9 +65,11 @@ class Child:
     async def stop(self) -> None:
         """Sends SIGTERM to the whole tree, then SIGKILL after a short grace."""
         self._close_lifeline()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.wait(), _STOP_TIMEOUT_S)
-        self._guard.kill()
+        for timeout_s in (_STOP_TIMEOUT_S, _KILL_TIMEOUT_S):
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(self.wait(), timeout_s)
+            self._guard.kill()
+        return None
 
     def describe_exit(self) -> str:
         """How it ended, the last lines that it wrote, and where the rest is."""
@@ -91,9 +97,12 @@ class Child:
             self._guard.stdin.close()
 
     def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
-        if self._guard.wait() == -signal.SIGKILL:
-            # The guard itself may have been the one killed, leaving its process group behind.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+        if self._guard.wait() < 0:
+            # The guard itself may have been the one killed, leaving its session behind.
+            for process in session_members(self.pid):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # any forked meanwhile
                 os.killpg(self.pid, signal.SIGKILL)
         self._close_lifeline()
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -108,4 +117,8 @@ async def start_module(
     with theirs:
         channel = await Channel.open(ours)
         command = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
-        return Child(name, command, log, cwd, env, [theirs.fileno()]), channel
+        try:
+            return Child(name, command, log, cwd, env, [theirs.fileno()]), channel
+        except BaseException:
+            channel.close()
+            raise

@@ -4,11 +4,13 @@ Usage: python guard.py FDS COMMAND...
 
 The run holds the other end of standard input, so the guard sees even a SIGKILL as an end of file.
 On Linux orphans are re-parented to the guard, so a double fork or a new session does not escape.
+Elsewhere an orphan is found by its session, so only one that does both escapes.
 """
 
 import contextlib
 import ctypes
 import os
+import resource
 import select
 import signal
 import subprocess
@@ -18,6 +20,8 @@ import time
 import psutil
 
 GRACE_S = 2.0
+_GIVE_UP_S = 5.0  # on a process that SIGKILL does not end, such as another user's
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -37,18 +41,32 @@ def _reap(command_pid: int) -> int | None:
     return code
 
 
+def session_members(leader_pid: int) -> list[psutil.Process]:
+    """The other processes in the session that a guard leads."""
+    members = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if pid not in (0, leader_pid) and os.getsid(pid) == leader_pid:
+                members.append(psutil.Process(pid))
+    return members
+
+
+def _descendants() -> set[psutil.Process]:
+    return {*psutil.Process().children(recursive=True), *session_members(os.getpid())}
+
+
 def _end_descendants(command_pid: int) -> None:
-    deadline = time.monotonic() + GRACE_S
+    started = time.monotonic()
     asked: set[psutil.Process] = set()
-    while descendants := psutil.Process().children(recursive=True):
+    while (descendants := _descendants()) and time.monotonic() < started + _GIVE_UP_S:
         for process in descendants:
             with contextlib.suppress(psutil.Error):
-                if time.monotonic() > deadline:
+                if time.monotonic() > started + GRACE_S:
                     process.kill()
                 elif process not in asked:
                     process.terminate()
                     asked.add(process)
-        time.sleep(0.01)
+        time.sleep(0.02)
         _reap(command_pid)
 
 
@@ -58,7 +76,7 @@ def _wait(command_pid: int, run_pid: int, wakeups: int) -> int:
         readable = select.select([sys.stdin, wakeups], [], [], 1.0)[0]
         signals = os.read(wakeups, 512) if wakeups in readable else b""
         # A fork of the run can keep the pipe open after the run has gone, hence the parent check.
-        if sys.stdin in readable or signal.SIGTERM in signals or os.getppid() != run_pid:
+        if sys.stdin in readable or set(signals) - {signal.SIGCHLD} or os.getppid() != run_pid:
             return -signal.SIGTERM
     return code
 
@@ -70,7 +88,7 @@ def main() -> None:
     wakeups, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM):
+    for number in (signal.SIGCHLD, *_ENDING_SIGNALS):
         signal.signal(number, lambda *_: None)
     try:
         command = subprocess.Popen(
@@ -87,6 +105,7 @@ def main() -> None:
     code = _wait(command.pid, run_pid, wakeups)
     _end_descendants(command.pid)
     if code < 0:  # die the way the command did, so that the run can name the signal
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # its core file is the one worth keeping
         with contextlib.suppress(OSError):
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)
