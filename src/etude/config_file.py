@@ -31,6 +31,7 @@ _SYNTAX_FIXES = {
     r"[“”‘’„«»]": 'Replace the curly quotes with straight ones (")',  # noqa: RUF001
     r"[^\S \t]|[\u200b\ufeff]": "The line holds an invisible character, such as a no-break space: retype it",
     r'"[^"]*\\': _BACKSLASH_FIX,
+    r"^```": "Remove the Markdown fence",
     r"^\s*(;|//)": "A comment starts with #",
     r"^\s*[\w.-]+\s*:": "Write key = value",
     r"=\s*(True|False|TRUE|FALSE)\b": "Write true and false in lower case",
@@ -250,6 +251,7 @@ def _describe(error: ErrorDetails) -> str:
     if kind == "list_type" and _fields(_kind_of((*key, 0))):
         return f"must be a list of sections. Start each with [[{_dotted(key)}]]."
     if kind in _EXPECTED:
-        unquote = kind in ("int_type", "float_type", "bool_type") and isinstance(error["input"], str)
+        quoted = re.fullmatch(r"'([-+.e]*\d[-+.e\d]*|true|false)'", found, re.IGNORECASE)
+        unquote = quoted and kind in ("int_type", "float_type", "bool_type")
         return f"found {found}. Write {_EXPECTED[kind]}{', without quotes' if unquote else ''}."
     return f"found {found}. {re.sub('^(Input|String|List) should', 'It must', error['msg'])}."

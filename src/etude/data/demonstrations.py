@@ -8,6 +8,7 @@ from etude.data.tasks import is_parquet, read_rows
 from etude.errors import DataError
 from etude.records import Message, Task
 
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 _EXAMPLE = '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
 
 
@@ -42,4 +43,10 @@ def _find_message_problem(message: Any) -> str | None:
     if not isinstance(message, dict):
         return "is not an object"
     lacking = [name for name in ("role", "content") if not isinstance(message.get(name), str)]
-    return f"has no text for {lacking[0]!r}" if lacking else None
+    if lacking:
+        return f"has no text for {lacking[0]!r}"
+    # Chat templates have roles of their own, but "Assistant" is a turn that would silently not be learned.
+    role = message["role"]
+    if role not in _USUAL_ROLES and (match := nearest(role, _USUAL_ROLES)):
+        return f"has the role {role!r}, not {match!r}"
+    return None if role.isascii() and role.isidentifier() else f"has the unknown role {role!r}"

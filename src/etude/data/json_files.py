@@ -16,6 +16,8 @@ _KINDS = {list: "a list", str: "text", bool: "true or false", type(None): "null"
 _HINTS = {
     ("'", "“", "”"): "JSON takes straight double quotes",
     ("//", "/*", "#"): "JSON has no comments",
+    ("```",): "Remove the Markdown fence",
+    ("}", "]"): "Remove the comma before the bracket, or give the missing value",
     ("True", "False", "None"): "Write true, false and null in lower case",
     ("\\",): "Write a backslash as \\\\",
     ("version https://git-lfs",): "This is a Git LFS pointer: run `git lfs pull`",

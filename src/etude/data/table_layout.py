@@ -12,6 +12,7 @@ from typing import NamedTuple
 from etude.errors import DataError
 
 _SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
 _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 10
 _LINE = re.compile(r".*\n|.+")
@@ -73,7 +74,7 @@ def find_layout(text: str, path: Path) -> Layout:
         candidates = [usual]
     fits = dict(filter(None, (_fit(text, candidate) for candidate in candidates)))
     if not fits:
-        return replace(usual, header_line=_find_lone_header(_sample(text, usual), path))
+        return _one_column_layout(text, usual, path)
     best = [layout for layout, score in fits.items() if score == max(fits.values())]
     tabbed = [layout for layout in best if layout.separator == "\t"]  # nobody types a tab into a name
     if len(best) > 1 and not tabbed:
@@ -99,11 +100,13 @@ def _fit(text: str, layout: Layout) -> tuple[Layout, tuple[int, int]] | None:
     if header is None:
         return None
     padded = all(cell.startswith(" ") for cell in header.cells[1:])
-    if padded and header is not rows[0] and _WORD.fullmatch(" ".join(rows[0].filled)):
+    if padded and header is not rows[0] and _is_word(rows[0]):
         return None  # one column of sentences that hold commas
     layout = replace(layout, header_line=header.line, padded=padded)
-    fitting = sum(len(row.cells) == len(header.cells) for row in _sample(text, layout))
-    return layout, (fitting, -header.line)
+    fits = [len(row.cells) == len(header.cells) for row in _sample(text, layout)[1:]]
+    if header is not rows[0] and sum(fits) * 2 < max(len(fits), 1):
+        return None  # to skip rows as a title, there must be a table below them
+    return layout, (sum(fits), -header.line)
 
 
 def _names_columns(row: Row) -> bool:
@@ -118,24 +121,31 @@ def _find_header(rows: list[Row]) -> Row | None:
     for index, row in enumerate(rows):
         if row.line > first.line and row.follows_blank and _names_columns(row):
             narrower = all(len(above.filled) < len(row.filled) for above in rows[:index])
-
-            if (narrower or _is_plain_header(row)) and not any(map(_is_plain_header, rows[:index])):
+            if narrower or (all(map(_WORD.fullmatch, row.filled)) and not _names_columns(first)):
                 return row
     return first if first is rows[0] or _names_columns(first) else None
 
 
-def _is_plain_header(row: Row) -> bool:
-    return len(row.filled) > 1 and all(_WORD.fullmatch(cell) for cell in row.filled)
-
-
-def _find_lone_header(rows: list[Row], path: Path) -> int:
-    """The header's line in a file of one column, where only its wording tells it from a title."""
+def _one_column_layout(text: str, layout: Layout, path: Path) -> Layout:
+    """With one column, only its wording tells the header from a title."""
+    rows = _sample(text, layout)
     if not rows:
-        return 1
-    word = next((row for row in rows[:3] if _WORD.fullmatch(" ".join(row.filled))), rows[0])
-    if word is not rows[0] and not word.follows_blank:
-        raise DataError(
-            f"{path}, line {rows[0].line}: this could be a title or the column's name. "
-            "Remove the title, or name the column with one word."
-        )
-    return word.line
+        return layout
+    header = rows[0]
+    if not _is_word(header):
+        set_apart = (row for row in rows[:_MAX_TITLE_ROWS] if row.follows_blank and _is_word(row))
+        header = next(set_apart, header)
+        if header is rows[0] and any(map(_is_word, rows[:3])):
+            raise DataError(
+                f"{path}, line {header.line}: this could be a title or the column's name. "
+                "Remove the title, or name the column with one word."
+            )
+    # Where the comma is no separator, spreadsheets do not quote it. Then rows have it or not, at random.
+    split = [len(row.filled) > 1 for row in rows if row.line > header.line]
+    if True in split and False in split[split.index(True) :] and _is_word(header):
+        layout = replace(layout, separator=_NO_SEPARATOR)
+    return replace(layout, header_line=header.line)
+
+
+def _is_word(row: Row) -> bool:
+    return bool(_WORD.fullmatch(" ".join(row.filled)))

@@ -1,6 +1,7 @@
-"""Reads CSV and TSV. Column names are lower-cased, and cells stay text."""
+"""Reads CSV and TSV. Column names become lower_snake_case, and cells stay text."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,8 @@ from etude.data.files import read_text
 from etude.data.table_layout import Layout, QuoteError, Row, find_layout
 from etude.errors import DataError
 from etude.records import Task
+
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 
 
 def read_table(path: Path) -> list[tuple[int, Task]]:
@@ -38,24 +41,29 @@ def _read(text: str, layout: Layout, path: Path) -> Iterator[tuple[int, Task]]:
     columns = _name_columns(header, path)
     named = set(columns.values())
     width = max(named) + 1
+    row = header
     for row in rows:
         if row.cells == header.cells and len(columns) > 1:  # where two files were joined
             continue
         if len(row.cells) < width or "".join(row.cells[len(header.cells) :]).strip():
             raise DataError(
-                f"{path}, line {row.line}: {len(row.cells)} cells, but the header on line {header.line} has "
-                f"{width}. Give each row every cell, and quote those that hold {layout.separator!r} or a "
-                "line break."
+                f"{path}, line {row.line}: the header on line {header.line} has {width} cells, and this "
+                f"row {len(row.cells)}. Give each row every cell, and quote those that hold "
+                f"{layout.separator!r} or a line break."
             )
         if len(row.cells) > len(named):
             _check_unnamed_cells(row, named, path)
         yield row.line, {name: row.cells[index] for name, index in columns.items()}
+    if _TOTAL.fullmatch(row.filled[0]) and len(row.filled) < len(columns):
+        raise DataError(
+            f"{path}, line {row.line}: this looks like a total, not a task. Remove it, or fill its cells."
+        )
 
 
 def _name_columns(header: Row, path: Path) -> dict[str, int]:
     columns: dict[str, int] = {}
     for index, cell in enumerate(header.cells):
-        name = cell.strip().lower()
+        name = "_".join(cell.lower().split())
         if name in columns:
             raise DataError(f"{path}, line {header.line}: two columns are named {name!r}. Rename one.")
         if name:

@@ -1,0 +1,98 @@
+import csv
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from etude import DataError
+from etude.data import read_tasks
+
+TASKS = [{"the_question": 'Где "a", b;\nc?', "answer": "007"}, {"the_question": "1,5", "answer": ""}]
+CLEAN = 'the_question,answer\n"Где ""a"", b;\nc?",007\n"1,5",\n'
+SEMICOLONS = 'the_question;answer\n"Где ""a"", b;\nc?";007\n1,5;\n'
+SAVED_AS = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "semicolons": SEMICOLONS,
+    "declared separator": "sep=;\n" + SEMICOLONS,
+    "tabs": SEMICOLONS.replace("n;a", "n\ta").replace('";', '"\t').replace("5;", "5\t"),
+    "blank rows": "\n" + CLEAN.replace("answer\n", "answer\n\n").replace("007\n", "007\n,\n \n"),
+    "header case": CLEAN.replace("the_question,answer", "The Question ,ANSWER"),
+    "title": "Tasks\n" + CLEAN,
+    "padded title": "My tasks,\n,\n" + CLEAN,
+    "title with a comma": "Tasks, March 2024\n" + SEMICOLONS,
+    "notes set apart": "Exported,2024-03-01\nBy,Ana Lima\n\n" + CLEAN,
+    "spaces after commas": 'the_question, answer\n"Где ""a"", b;\nc?", 007\n"1,5", \n',
+    "row numbers": ',the_question,answer\n0,"Где ""a"", b;\nc?",007\n1,"1,5",\n',
+    "empty columns": 'the_question,answer,,\n"Где ""a"", b;\nc?",007,,\n"1,5",,,\n',
+    "joined files": CLEAN.replace("007\n", "007\n\ufeffthe_question,answer\n"),
+}
+
+
+def read(folder, text, name="t.csv", encoding="utf-8"):
+    (folder / name).write_bytes(text.encode(encoding))
+    return read_tasks(folder / name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_table_gives_the_same_tasks_however_it_was_saved(tmp_path, form, encoding):
+    assert read(tmp_path, SAVED_AS[form], encoding=encoding) == TASKS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'prompt\n"Hello, world"\nBye; now\n',
+        "prompt\nHello, world\nBye; now\n",
+        'My tasks\n\nPrompt\n"Hello, world"\nBye; now\n',
+    ],
+)
+def test_one_column(tmp_path, text):
+    assert read(tmp_path, text) == [{"prompt": "Hello, world"}, {"prompt": "Bye; now"}]
+
+
+@pytest.mark.parametrize("header", ["first name,last name", "first_name,last_name"])
+def test_a_blank_row_does_not_turn_the_header_into_a_title(tmp_path, header):
+    tasks = read(tmp_path, f"{header}\n\nAna,Lima\n\nBo,Li\n")
+    assert tasks == [{"first_name": "Ana", "last_name": "Lima"}, {"first_name": "Bo", "last_name": "Li"}]
+
+
+def test_a_tsv_may_hold_bare_quotes_and_long_cells(tmp_path):
+    tasks = read(tmp_path, f'q\ta\n"Hi" she said, twice\t{"x" * 200_000}\n', "t.tsv")
+    assert tasks == [{"q": '"Hi" she said, twice', "a": "x" * 200_000}]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('q,a\n"two\nlines",1\nx,y,z\n', "line 4: the header on line 1 has 2 cells, and this row 3"),
+        ("q,a\nx,y,z\nu,v,w\n", "line 2: the header on line 1 has 2 cells"),
+        ("q,a\n1,2\nx\n", "line 3: .* this row 1"),
+        ("prompt\nHello, world\nGood, night\n", "line 2: the header on line 1 has 1"),
+        ('q,a\n1,2\n"open,3\n4,5\n', "line 3: a quote is never closed"),
+        ('q,a\n"Hi" she said,3\n', "line 2: text follows a closing quote"),
+        ("Q,q\n1,2\n", "line 1: two columns are named 'q'"),
+        ("q,,a\n1,lost,2\n", "line 2: column 2 holds 'lost'"),
+        ("a,b;c\n1,2;3\n", "line 1: both ',' and ';'"),
+        ("My tasks\nprompt\nHello there\n", "line 1: this could be a title"),
+        ("q,a,n\nx,y,2\nTotal,,2\n", "line 3: this looks like a total"),
+        ("q,a\n1,\0\n", "line 2: a zero byte"),
+        ("q,a\n", "no tasks"),
+    ],
+)
+def test_a_broken_or_ambiguous_table_is_explained(tmp_path, text, message):
+    with pytest.raises(DataError, match=message):
+        read(tmp_path, text)
+
+
+@given(
+    rows=st.lists(st.lists(st.text('xy1é,;|\t"\n ', max_size=6), min_size=2, max_size=2), max_size=8),
+    separator=st.sampled_from(",;\t|"),
+)
+def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, rows, separator):
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    rows = [*(row for row in rows if "".join(row).strip()), ["last", "row"]]
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=separator).writerows([["q", "a"], *rows])
+    assert read_tasks(path) == [{"q": q, "a": a} for q, a in rows]
