@@ -1,4 +1,4 @@
-"""`train` and `evaluate`. They import the trainer only when called, so that agents can import `etude` cheaply."""
+"""`train` and `evaluate`. They import the trainer when called, so that `import etude` stays cheap."""
 
 import os
 from collections.abc import Mapping, Sequence

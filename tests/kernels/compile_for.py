@@ -53,7 +53,7 @@ def run(decoder, length):
     scheduler.add(sequence)
     with torch.no_grad():
         passes.prefill(scheduler.schedule_prefill())
-        sequence.append(1, 0.0, 0, ())
+        sequence.extend([1], [0.0], 0, ())
         passes.decode(*scheduler.schedule_decode())
     (tree,) = pack_trees([Example([1] * length, [2, 3])], length + 1)
     TreePass(decoder, 16)(tree, 1.0, lambda _, logprobs: logprobs.sum(), recompute=False)

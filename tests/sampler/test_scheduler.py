@@ -52,7 +52,7 @@ def test_random_traffic_always_ends_and_reads_the_right_keys(seed):
         check_pass(cache, spans, limits, tile=rng.choice([1, 3, 8]))
         for sequence, _, stop in spans:
             if stop == len(sequence.tokens):
-                sequence.append(rng.choice([1, 2]), 0.0, 0, ())
+                sequence.extend([rng.choice([1, 2])], [0.0], 0, ())
                 scheduler.advance(sequence, stop)
         for sequence in [s for s in live if s.finish_reason or rng.random() < 0.005]:
             scheduler.remove(sequence)
@@ -69,7 +69,7 @@ def test_a_group_lists_its_shared_pages_once():
     for index in range(4):
         scheduler.add(Sequence(index, SampleRequest([7] * 41, 5, 1.0, 0)))
     for sequence, _, _ in scheduler.schedule_prefill():
-        sequence.append(sequence.id, 0.0, 0, ())
+        sequence.extend([sequence.id], [0.0], 0, ())
     sequences, _ = scheduler.schedule_decode()
     plan = make_plan([Span(sequence, 41, 42) for sequence in sequences], 4, tile=8)
     assert len(plan.entries) == 10 + 4

@@ -48,7 +48,7 @@ ON_GPU = [
 NATIVE_BACKENDS = [pytest.param(CPU, id="cpu"), *ON_GPU]
 ALL_BACKENDS = [*NATIVE_BACKENDS, pytest.param(INTERPRETED, id="interpreted")]
 
-# Between them: biases, per-head norms, tied embeddings, scaled rotary positions, and 1, 2 or 3 heads to a key.
+# Between them: biases, per-head norms, tied embeddings, scaled rotary positions, 1 to 3 heads to a key.
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 10000.0,

@@ -22,8 +22,10 @@ SILENCE_LIMITS_S = {"load": 7200.0, "save": 3600.0, "sample": 900.0, "learn": 90
 _ENVIRONMENT = {
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",  # the cache and activations take turns in one memory
     # glibc would hand each large tensor back to the system, and fault every page of the next one in again.
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "GLIBC_TUNABLES": ":".join(
+        f"glibc.malloc.{setting}" for setting in (f"mmap_threshold={2**25}", f"trim_threshold={2**32}", "hugetlb=1")
+    ),
+    "GOMP_SPINCOUNT": "20000",  # idle threads that spin for long take the cores that the agents need
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 

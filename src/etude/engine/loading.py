@@ -71,7 +71,7 @@ def _check_memory(model: Model, device: torch.device, dtype: torch.dtype, traina
     needed = model.num_parameters() * (weights + (masters + 12 if trainable else 0))
     if needed > (free := free_memory(device)):
         raise RunError(
-            f"The model{', its gradients and its optimiser' if trainable else ''} need {needed / _GIB:.1f} GiB, "
+            f"{'Training' if trainable else 'Running'} this model needs {needed / _GIB:.1f} GiB, "
             f"but {free / _GIB:.1f} GiB is free on {device}. Free some memory, or use a smaller model."
         )
 

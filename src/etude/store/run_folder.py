@@ -57,7 +57,8 @@ class RunFolder:
             except BlockingIOError:
                 lock.seek(0)
                 raise RunError(
-                    f"Another run (process {lock.read()}) is using {self.path}. Stop it, or set another run_dir."
+                    f"Another run (process {lock.read()}) is using {self.path}. "
+                    "Stop it, or set another run_dir."
                 ) from None
             lock.truncate(0)
             lock.write(str(os.getpid()))
@@ -110,8 +111,8 @@ class RunFolder:
         needed = checkpoint_bytes * 7 // 3 - kept
         if needed > (free := shutil.disk_usage(self.path).free):
             raise RunError(
-                f"Checkpoints need {needed / _GIB:.1f} GiB more in {self.path}, but {free / _GIB:.1f} GiB is free. "
-                "Free some space, or set run_dir to a larger disk."
+                f"Checkpoints need {needed / _GIB:.1f} GiB more in {self.path}, "
+                f"but {free / _GIB:.1f} GiB is free. Free some space, or set run_dir to a larger disk."
             )
 
     def _description(self) -> dict[str, Any] | None:

@@ -57,13 +57,9 @@ class EmbeddedSampler(ABC):
         """Returns the sequences that gained tokens."""
 
     def _append(self, sequence: Sequence, tokens: list[int], logprobs: list[float]) -> None:
-        for token, logprob in zip(tokens, logprobs, strict=True):
-            if not math.isfinite(logprob):
-                raise RunError(
-                    "The model's outputs are not finite, so its weights are damaged or training diverged. "
-                    "Lower the learning rate and start a new run."
-                )
-            sequence.append(token, logprob, self.version, self._end_ids)
-            self.tokens_drawn += 1
-            if sequence.finish_reason:
-                return
+        if not math.isfinite(sum(logprobs)):
+            raise RunError(
+                "The model's outputs are not finite, so its weights are damaged or training diverged. "
+                "Lower the learning rate and start a new run."
+            )
+        self.tokens_drawn += sequence.extend(tokens, logprobs, self.version, self._end_ids)

@@ -14,7 +14,7 @@ def bytes_per_token(model: Model) -> int:
 
 
 class Cache:
-    """For each layer, a tensor of shape [slots, key or value, heads, width]. It exists only while sampling."""
+    """For each layer, a tensor of [slots, key or value, heads, width]. It exists only while sampling."""
 
     def __init__(self, model: Model, slots: int) -> None:
         self._model = model

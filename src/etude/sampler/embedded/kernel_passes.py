@@ -14,10 +14,10 @@ from etude.model.decoder import Decoder, head_shape
 from etude.sampler.embedded.cache import Cache
 from etude.sampler.embedded.graphs import Graphs
 from etude.sampler.embedded.pages import SCRATCH_PAGE
+from etude.sampler.embedded.passes import Drawn, completing, span_ids
 from etude.sampler.embedded.plan import Plan, make_plan
 from etude.sampler.embedded.scheduler import Limits, Span
 from etude.sampler.embedded.sequence import Sequence
-from etude.sampler.embedded.torch_passes import Drawn, completing, span_ids
 
 _DECODE_TILE = 8
 _PREFILL_ROWS = 128  # of queries in one attention program: tokens, times the heads that share keys

@@ -6,9 +6,10 @@ from etude.model.decoder import Decoder
 from etude.model.device import free_memory
 from etude.sampler.embedded.base import EmbeddedSampler
 from etude.sampler.embedded.cache import Cache, bytes_per_token
+from etude.sampler.embedded.passes import Passes, completing
 from etude.sampler.embedded.scheduler import Limits, Scheduler
 from etude.sampler.embedded.sequence import Sequence
-from etude.sampler.embedded.torch_passes import TorchPasses, completing
+from etude.sampler.embedded.torch_passes import TorchPasses
 
 _CPU_CACHE_BYTES = 2 * 2**30
 _GPU_WORKSPACE_BYTES = 2 * 2**30  # for a prefill's activations, logits and the graphs
@@ -35,7 +36,7 @@ class PagedSampler(EmbeddedSampler):
         self.scheduler = Scheduler(limits)
         self.tokens_prefilled = 0
         self._cache = Cache(decoder.model, limits.pages * limits.page_size)
-        self._passes: KernelPasses | TorchPasses
+        self._passes: Passes
         if decoder.uses_kernels:
             from etude.sampler.embedded.kernel_passes import KernelPasses
 

@@ -1,6 +1,6 @@
 """A request in progress."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from etude.records import FinishReason
@@ -33,14 +33,17 @@ class Sequence:
         """Each token has its own seed, so neither batching nor pre-emption changes a reply."""
         return (self.request.seed + len(self.tokens)) % 2**62
 
-    def append(self, token: int, logprob: float, version: int, end_ids: Container[int]) -> None:
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
-        self.versions.append(version)
-        if token in end_ids or token in self.request.end_ids:
-            self.finish_reason = "stop"
-        elif not self.tokens_left:
+    def extend(self, tokens: list[int], logprobs: list[float], version: int, end_ids: Collection[int]) -> int:
+        """Takes tokens up to the reply's end, and returns how many that was."""
+        taken = min(len(tokens), self.tokens_left)
+        if ends := [tokens.index(end) for end in (*end_ids, *self.request.end_ids) if end in tokens[:taken]]:
+            taken, self.finish_reason = min(ends) + 1, "stop"
+        elif taken == self.tokens_left:
             self.finish_reason = "length"
+        self.tokens += tokens[:taken]
+        self.logprobs += logprobs[:taken]
+        self.versions += [version] * taken
+        return taken
 
     def report(self) -> SampledTokens:
         """What was drawn since the last report."""

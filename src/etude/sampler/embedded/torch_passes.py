@@ -10,27 +10,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from etude.model.decoder import Decoder, head_shape
 from etude.sampler.embedded.cache import Cache
 from etude.sampler.embedded.draw import draw
+from etude.sampler.embedded.passes import Drawn, completing, span_ids
 from etude.sampler.embedded.plan import Plan, make_plan
 from etude.sampler.embedded.scheduler import Limits, Span
 from etude.sampler.embedded.sequence import Sequence
 
-# For each sequence, its new tokens and their log-probabilities.
-Drawn = list[tuple[list[int], list[float]]]
-
 _PREFILL_TILE, _DECODE_TILE = 64, 16
-
-
-def completing(spans: list[Span]) -> tuple[list[Sequence], list[int]]:
-    """The sequences whose prompts end in this pass, and the rows of their last tokens."""
-    stops = itertools.accumulate(span.stop - span.start for span in spans)
-    rows = {
-        s.sequence: stop - 1 for s, stop in zip(spans, stops, strict=True) if s.stop == len(s.sequence.tokens)
-    }
-    return list(rows), list(rows.values())
-
-
-def span_ids(spans: list[Span]) -> list[int]:
-    return list(itertools.chain.from_iterable(span.sequence.tokens[span.start : span.stop] for span in spans))
 
 
 class _PagedAttention:

@@ -1,0 +1,36 @@
+"""Runs one benchmark, and prints its result last. docs/speed.md explains each."""
+
+import argparse
+import importlib
+import json
+import tempfile
+from pathlib import Path
+
+NAMES = ("step", "agent", "stragglers", "gateway", "startup", "memory", "scaling")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=NAMES)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--json", action="store_true", help="print one line of JSON")
+    parser.add_argument("--steps", type=int, help="steps to time, after the warm-up")
+    parser.add_argument("--no-peer", action="store_true", help="time Etude alone")
+    parser.add_argument(
+        "--peer", action="append", default=[], metavar="KEY=JSON", help="change a peer's setting"
+    )
+    parser.add_argument("--spider", type=Path, help="Spider's folder, for agent and memory")
+    parser.add_argument("--models", type=Path, help="keep the generated models here, for the next run")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="etude-benchmark-") as scratch:
+        arguments.scratch = Path(scratch)
+        arguments.models = (arguments.models or arguments.scratch).resolve()
+        result = importlib.import_module(f"workloads.{arguments.name}").run(arguments)
+    if result.get("peer_s"):
+        result["ratio"] = result["peer_s"] / result["etude_s"]
+    rounded = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.4g}"))
+    print(json.dumps({"benchmark": arguments.name, **rounded}, indent=None if arguments.json else 2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+"""The step at ten times the prompt length, the group size and the number of tasks."""
+
+import dataclasses
+
+from workloads.floor import device_rates
+from workloads.step import SHAPES, project, time_etude
+
+
+def run(arguments):
+    base, steps = SHAPES[arguments.device], arguments.steps or 1
+    shapes = {
+        f"{field}_x10": dataclasses.replace(base, **{field: 10 * getattr(base, field)})
+        for field in ("prompt_tokens", "group_size", "tasks")
+    }
+    results = {
+        name: time_etude(
+            arguments, shape, project(arguments, shape, name, steps=steps + 2)[0], steps, warm_up=1
+        )
+        for name, shape in shapes.items()
+    }
+    return device_rates(arguments) | results

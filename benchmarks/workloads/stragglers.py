@@ -1,0 +1,24 @@
+"""Slow tools, slow scoring and a few very slow episodes: asynchronous training against synchronous."""
+
+from workloads.floor import device_rates
+from workloads.step import SHAPES, Shape, project
+from workloads.training import time_steps
+
+_MAX_STALENESS = 2
+
+
+def run(arguments):
+    shape = SHAPES["cuda"] if arguments.device == "cuda" else Shape(32, 4, 12, 2)
+    config, _ = project(arguments, shape, agent="slow_tools.py")
+    overrides = shape.overrides | {"agent.options.group_size": shape.group_size}
+    # The warm-up outlasts the first stragglers, so that the timed steps carry their full share of them.
+    steady = {"steps": arguments.steps or 12, "warm_up": 12}
+    result = time_steps(
+        config, overrides | {"train.max_staleness": _MAX_STALENESS}, arguments.device, **steady
+    )
+    result = device_rates(arguments) | result | {"max_staleness": _MAX_STALENESS}
+    if not arguments.no_peer:
+        synchronous = time_steps(config, overrides, arguments.device, steps=1, warm_up=1)
+        result |= {"peer": "Etude, synchronous", "peer_s": synchronous["etude_s"]}
+        result |= {"peer_gpu_busy": synchronous["gpu_busy"]}
+    return result

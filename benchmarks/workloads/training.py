@@ -1,0 +1,108 @@
+"""Runs `etude train` as a user would, and reads its metrics."""
+
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+AGENTS = Path(__file__).parents[1] / "agents"
+_PHASES = ("sample_s", "agent_wait_s", "learn_s", "save_s")
+
+
+def write_project(folder, model, device, tasks, agent):
+    """The agent is a file in agents/, with `solve` and `score`. Workloads change the rest by overrides."""
+    folder.mkdir()
+    (folder / "train.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))
+    settings = {
+        "run_dir": "run",
+        "model.path": str(model),
+        "model.device": device,
+        "data.train": "train.jsonl",
+        "agent.function": f"{AGENTS / agent}:solve",
+        "agent.scorer": f"{AGENTS / agent}:score",
+    }
+    (folder / "config.toml").write_text(
+        "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
+    )
+    return folder / "config.toml"
+
+
+@contextlib.contextmanager
+def training(config, overrides, env=None):
+    """The run is killed at the end: its last checkpoint is not part of any measurement."""
+    settings = [f"{key}={value}" for key, value in {"train.steps": 10**6, **overrides}.items()]
+    process = subprocess.Popen([sys.executable, "-m", "etude", "train", config, *settings], env=env)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            children = psutil.Process(process.pid).children(recursive=True)
+            process.kill()
+            process.wait()
+            psutil.wait_procs(children, timeout=10)
+
+
+def wait_for_lines(process, file, count):
+    while not file.exists() or len(lines := file.read_text().split("\n")[:-1]) < count:
+        if process.poll() is not None:
+            raise SystemExit(f"etude train exited with code {process.returncode}")
+        time.sleep(0.01)
+    return lines[:count]
+
+
+def time_steps(config, overrides, device, steps, warm_up=2):
+    """Means over `steps` steps. `etude_s` is by the wall clock, so it includes the time between steps."""
+    run_dir = config.parent / f"run-{time.monotonic_ns()}"
+    with training(config, {"run_dir": str(run_dir), **overrides}) as process:
+        wait_for_lines(process, run_dir / "metrics.jsonl", warm_up)
+        started = time.monotonic()
+        with _gpu_readings(device) as readings:
+            lines = wait_for_lines(process, run_dir / "metrics.jsonl", warm_up + steps)
+            elapsed = time.monotonic() - started
+    rows = [json.loads(line) for line in lines[warm_up:]]
+
+    def mean(key):
+        return statistics.fmean(row[key] for row in rows)
+
+    if any(row["signal_share"] < 1 or row["episodes_failed"] or row["episodes_unscored"] for row in rows):
+        raise SystemExit(f"Not every group was trained: {rows}")
+    return {
+        "etude_s": elapsed / steps,
+        "steps_s": [row["step_s"] for row in rows],
+        "phases": {phase: mean(phase) for phase in _PHASES},
+        "gpu_busy": statistics.fmean(readings) / 100 if readings else None,
+        "peak_memory_gib": rows[-1]["peak_memory_gib"],
+        "tokens_sampled": statistics.fmean(row["tokens_per_s"] * row["step_s"] for row in rows),
+        **{key: mean(key) for key in ("tokens_total", "tokens_computed", "logprob_gap", "stale_share")},
+    }
+
+
+@contextlib.contextmanager
+def _gpu_readings(device):
+    """The driver's own figure: the percentage of time in which a kernel was running."""
+    readings = []
+    if device != "cuda":
+        yield readings
+        return
+    query = [
+        "nvidia-smi",
+        "--id=0",
+        "--query-gpu=utilization.gpu",
+        "--format=csv,noheader,nounits",
+        "-lms",
+        "50",
+    ]
+    with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as sampler:
+        reader = threading.Thread(target=lambda: readings.extend(map(float, sampler.stdout)))
+        reader.start()
+        try:
+            yield readings
+        finally:
+            sampler.terminate()
+            reader.join()
