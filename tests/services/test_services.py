@@ -304,3 +304,17 @@ async def test_a_url_server_that_stays_away_ends_the_wait(tmp_path, outside_serv
             await services.lease()
     with pytest.raises(RunError, match=f"not ready after 1 s: http://127.0.0.1:{port} gave no HTTP answer"):
         await make(tmp_path, **settings).start()
+
+
+@pytest.mark.parametrize("turns", range(4))
+@async_test
+async def test_a_stop_in_the_instant_of_a_crash_is_not_lost(tmp_path, turns):
+    services = make(tmp_path)
+    await services.start()
+    lease = await services.lease()
+    os.kill(int(get(lease, "/pid")), signal.SIGKILL)
+    assert await lease.fault()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    async with asyncio.timeout(10):
+        await services.stop()

@@ -67,9 +67,10 @@ class Child:
         self._close_lifeline()
         for timeout_s in (_STOP_TIMEOUT_S, _KILL_TIMEOUT_S):
             with contextlib.suppress(TimeoutError):
-                return await asyncio.wait_for(self.wait(), timeout_s)
+                async with asyncio.timeout(timeout_s):  # 3.11's wait_for can swallow a cancellation
+                    await self.wait()
+                return
             self._guard.kill()
-        return None
 
     def describe_exit(self) -> str:
         """How it ended, the last lines that it wrote, and where the rest is."""

@@ -41,7 +41,8 @@ class OwnedServer(Server):
     async def wait_for_crash(self) -> None:
         while self.seems_up():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._crashed.wait(), _WATCH_EVERY_S)
+                async with asyncio.timeout(_WATCH_EVERY_S):  # 3.11's wait_for can swallow a cancellation
+                    await self._crashed.wait()
         await self._confirm_crash()
 
     def seems_up(self) -> bool:
@@ -58,7 +59,8 @@ class OwnedServer(Server):
         if self.crash or not self._child:
             return
         with contextlib.suppress(TimeoutError):  # its exit code is the best account of what happened
-            await asyncio.wait_for(self._child.wait(), _EXIT_WAIT_S)
+            async with asyncio.timeout(_EXIT_WAIT_S):
+                await self._child.wait()
         if self._child.exit_code is not None:
             self._record_crash(self._child.describe_exit())
         elif not self.seems_up():
