@@ -3,7 +3,7 @@
 from etude.recipes.sql.project import create_project
 from workloads.floor import device_rates, floor_s
 from workloads.models import model_for
-from workloads.training import AGENTS, time_steps
+from workloads.training import AGENTS, MAX_GAP, time_steps
 
 _QUERY_TOKENS, _CHECK_TOKENS, _TURNS = 64, 128, 3
 
@@ -23,6 +23,7 @@ def qwen_preset(arguments):
         "agent.options.query_max_tokens": _QUERY_TOKENS,
         "agent.options.check_max_tokens": _CHECK_TOKENS,
         "data.val": "none",
+        "train.max_logprob_gap": MAX_GAP,
     }
     return folder / "config.toml", overrides
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 AGENTS = Path(__file__).parents[1] / "agents"
+MAX_GAP = 0.2  # random weights magnify bfloat16's rounding, to about 0.07 in transformers' own pass
 _PHASES = ("sample_s", "agent_wait_s", "learn_s", "save_s")
 
 
@@ -24,6 +25,7 @@ def write_project(folder, model, device, tasks, agent):
         "model.path": str(model),
         "model.device": device,
         "data.train": "train.jsonl",
+        "train.max_logprob_gap": MAX_GAP,
         "agent.function": f"{AGENTS / agent}:solve",
         "agent.scorer": f"{AGENTS / agent}:score",
     }

@@ -23,7 +23,8 @@ _ENVIRONMENT = {
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",  # the cache and activations take turns in one memory
     # glibc would hand each large tensor back to the system, and fault every page of the next one in again.
     "GLIBC_TUNABLES": ":".join(
-        f"glibc.malloc.{setting}" for setting in (f"mmap_threshold={2**25}", f"trim_threshold={2**32}", "hugetlb=1")
+        f"glibc.malloc.{setting}"
+        for setting in (f"mmap_threshold={2**25}", f"trim_threshold={2**32}", "hugetlb=1")
     ),
     "GOMP_SPINCOUNT": "20000",  # idle threads that spin for long take the cores that the agents need
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -50,7 +51,7 @@ class Engine:
         """Starts the process, which imports torch while the rest of the run gets ready."""
         environment = {name: value for name, value in _ENVIRONMENT.items() if name not in os.environ}
         log = log_dir / "model.log"
-        return cls(*await start_module("The model process", "etude.engine.server", log, env=environment))
+        return cls(*await start_module("The model process", "etude.engine", log, env=environment))
 
     async def stop(self) -> None:
         self._fail(RunError("The run is ending."))
@@ -135,7 +136,8 @@ class Engine:
                         self._owed[command_id][1].put_nowait(answer)
         except EOFError:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._child.wait(), 5)
+                async with asyncio.timeout(5):
+                    await self._child.wait()
             self._fail(RunError(self._child.describe_exit()))
 
     async def _watch_silence(self) -> None:

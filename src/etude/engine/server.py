@@ -52,6 +52,7 @@ class Server:
     def load(self, request: LoadRequest) -> ModelInfo:
         self._parts = load_parts(request, lambda: self._send_progress([]))
         gc.freeze()  # a full collection of torch's and transformers' objects would stall the device
+        gc.enable()
         return self._parts.info
 
     def learn(self, lesson: Lesson, update: bool) -> LessonReport:
@@ -126,7 +127,3 @@ def main() -> None:
     except Exception as error:
         logger.exception("The model process failed")
         channel.send(Update(Counters(), [], [], _explain(error)))
-
-
-if __name__ == "__main__":
-    main()

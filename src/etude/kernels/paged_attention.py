@@ -148,7 +148,7 @@ def attend(
         *(queries, positions, offsets, entries, addresses, parts, log_masses),
         *(layer, tokens, queries.stride(0), softmax.LOG2_E * width**-0.5),
         *(kv_heads, group, width, page_size, tile, rows, _KEYS_PER_PASS),
-        num_warps=8 if rows > 64 else 4,
+        num_warps=min(8, max(2, rows // 16)),
         num_stages=3,
     )
     if splits:

@@ -22,18 +22,15 @@ path = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 [warm_start]  # just enough to teach the format, so that the rest is left to RL
 data = "demonstrations.jsonl"
-steps = 2
+steps = 1
 batch_size = 8
 lr = 1e-4
 
 [train]
-steps = 10
-tasks_per_step = 6
-group_size = 8
-lr = 2e-5
-
-[validation]
-every = 10
+steps = 14
+tasks_per_step = 8
+group_size = 6
+lr = 1e-5
 """
 
 DEMO = Preset("demo", _SETTINGS, DemonstrationPlan(max_tasks=48, repair_every=4))

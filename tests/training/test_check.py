@@ -1,0 +1,24 @@
+from support.http_service import COMMAND
+from support.projects import etude
+
+
+def verdicts(done):
+    lines = [line for line in done.stdout.splitlines() if line.startswith(("ok", "warning", "problem"))]
+    return {line[8:].partition(":")[0]: line[:8].strip() for line in lines}
+
+
+def test_a_sound_project_passes_and_nothing_is_stored(project):
+    done = etude("check", project.config, f'services=[{{name = "env", command = {COMMAND}}}]')
+    assert done.returncode == 0, done.stderr
+    sound = ("data", "services", "episodes", "rewards", "log-probability gap", "memory", "disk")
+    assert verdicts(done) == dict.fromkeys(sound, "ok") | {"prompts": "warning"}
+    assert "Raise sampling.max_tokens" in done.stdout
+    assert [path.name for path in project.run.path.iterdir()] == ["logs"]
+
+
+def test_each_problem_comes_with_its_fix(project):
+    done = etude("check", project.config, "agent.scorer=agent.py:broken_score", "train.max_logprob_gap=1e-30")
+    assert done.returncode == 1
+    problems = {topic for topic, verdict in verdicts(done).items() if verdict == "problem"}
+    assert problems == {"episodes", "rewards", "log-probability gap"}
+    assert "the scorer broke" in done.stdout
