@@ -22,6 +22,8 @@ def main():
     parser.add_argument("--spider", type=Path, help="Spider's folder, for agent and memory")
     parser.add_argument("--models", type=Path, help="keep the generated models here, for the next run")
     arguments = parser.parse_args()
+    pairs = (setting.partition("=") for setting in arguments.peer)
+    arguments.peer = {key: json.loads(value) for key, _, value in pairs}
     with tempfile.TemporaryDirectory(prefix="etude-benchmark-") as scratch:
         arguments.scratch = Path(scratch)
         arguments.models = (arguments.models or arguments.scratch).resolve()

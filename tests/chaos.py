@@ -8,6 +8,7 @@ The seed fixes which parts are killed and the pauses between kills. The moment e
 import argparse
 import concurrent.futures
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -22,7 +23,8 @@ from support.http_service import COMMAND
 from support.processes import is_alive, wait_until
 from support.projects import Project, find_processes
 
-PARTS = ("agent", "scorer", "service", "sampler", "trainer", "sampler in mid-save", "trainer in mid-save")
+SURVIVED = ("agent", "scorer", "service")
+PARTS = (*SURVIVED, "sampler", "trainer", "sampler in mid-save", "trainer in mid-save")
 HANG_S = 180
 ORPHAN_S = 10
 SETTINGS = [
@@ -65,7 +67,7 @@ class Lane:
                 self.wait_for_a_save(process)
             self.find(process, part.split()[0]).kill()
             self.counts[part] += 1
-            if part.startswith(("sampler", "trainer")):
+            if part not in SURVIVED:
                 code = process.wait(HANG_S)
                 assert code == (1 if part.startswith("sampler") else -9), self.project.output
                 assert code != 1 or "Error: The model process was killed" in self.project.output
@@ -141,7 +143,7 @@ def _run_lane(folder, model, seed, parts):
 
 
 def run_chaos(folder, model, kills, lanes=1, seed=0):
-    parts = [PARTS[index % len(PARTS)] for index in range(kills)]
+    parts = list(itertools.islice(itertools.cycle(PARTS + SURVIVED), kills))
     random.Random(seed).shuffle(parts)
     with concurrent.futures.ThreadPoolExecutor(lanes) as pool:
         work = [

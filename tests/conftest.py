@@ -26,3 +26,10 @@ def model_dir(tmp_path_factory):
     from support.models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def project(tmp_path, model_dir):
+    from support.projects import Project
+
+    return Project(tmp_path, model_dir)

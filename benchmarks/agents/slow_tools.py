@@ -5,6 +5,8 @@ import zlib
 
 from openai import AsyncOpenAI
 
+_FIRST_STEP_EPISODES = 128  # that step is never timed, so it is spared the wait
+
 
 async def solve(task, llm):
     _, group, member = llm.episode_id.split("-")
@@ -12,7 +14,7 @@ async def solve(task, llm):
     messages = [{"role": "user", "content": task["prompt"]}]
     async with AsyncOpenAI(base_url=llm.base_url, api_key=llm.api_key) as client:
         first = await client.chat.completions.create(model="solver", messages=messages)
-        await asyncio.sleep(30 if number % 50 == 49 else 1)
+        await asyncio.sleep(30 if number % 50 == 49 and number >= _FIRST_STEP_EPISODES else 1)
         messages += [first.choices[0].message.model_dump(include={"role", "content"})]
         messages += [{"role": "user", "content": "The tool is done."}]
         second = await client.chat.completions.create(model="solver", messages=messages)

@@ -1,6 +1,5 @@
 """One GRPO step of single-turn episodes, every group trained, beside TRL."""
 
-import json
 from dataclasses import asdict, dataclass
 
 from workloads.floor import device_rates, floor_s
@@ -53,9 +52,14 @@ def run(arguments):
     config, prompts = project(arguments, shape, steps=steps + 3)
     result = device_rates(arguments) | time_etude(arguments, shape, config, steps)
     if not arguments.no_peer:
-        changes = {
-            key: json.loads(value) for key, _, value in (text.partition("=") for text in arguments.peer)
-        }
-        work = (model_for(arguments), prompts, shape, arguments.device, steps, changes, arguments.scratch)
+        work = (
+            model_for(arguments),
+            prompts,
+            shape,
+            arguments.device,
+            steps,
+            arguments.peer,
+            arguments.scratch,
+        )
         result |= in_own_process(time_trl, *work)
     return result

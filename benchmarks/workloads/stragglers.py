@@ -4,15 +4,15 @@ from workloads.floor import device_rates
 from workloads.step import SHAPES, Shape, project
 from workloads.training import time_steps
 
-_MAX_STALENESS = 2
+_MAX_STALENESS = 6
 
 
 def run(arguments):
     shape = SHAPES["cuda"] if arguments.device == "cuda" else Shape(32, 4, 12, 2)
-    config, _ = project(arguments, shape, agent="slow_tools.py")
-    overrides = shape.overrides | {"agent.options.group_size": shape.group_size}
+    config, _ = project(arguments, shape, agent="slow_tools.py", steps=48)
+    overrides = shape.overrides | {"agent.options.group_size": shape.group_size, "agent.concurrency": 1024}
     # The warm-up outlasts the first stragglers, so that the timed steps carry their full share of them.
-    steady = {"steps": arguments.steps or 12, "warm_up": 12}
+    steady = {"steps": arguments.steps or 12, "warm_up": 24}
     result = time_steps(
         config, overrides | {"train.max_staleness": _MAX_STALENESS}, arguments.device, **steady
     )

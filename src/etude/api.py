@@ -3,13 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from etude.errors import ConfigError
 from etude.records import Evaluation, TrainResult
-
-if TYPE_CHECKING:
-    from etude.config import Config
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -20,13 +17,14 @@ def train(config: ConfigSource, overrides: Sequence[str] = ()) -> TrainResult:
     `config` is a TOML file's path, or the same settings as a dict. `overrides` are `key.sub=value` strings.
     Ctrl-C saves and then raises `KeyboardInterrupt`.
     """
+    from etude.config_file import load_config
     from etude.store.run_folder import RunFolder
     from etude.training import loop
     from etude.training.inputs import Inputs
     from etude.training.tasks import run_interruptibly
     from etude.ui.progress import reporting
 
-    settings = _load(config, overrides)
+    settings = load_config(config, overrides)
     inputs = Inputs.read(settings)
     folder = RunFolder(settings.run_dir)
     with folder.claim(), reporting(folder.logs) as show:
@@ -48,13 +46,14 @@ def evaluate(
     `checkpoint` is "last", "best" or a step. `model` is another model, or with `endpoint` the name that
     this OpenAI-compatible URL serves. `episodes_file` is a new file for the episodes, as JSON Lines.
     """
+    from etude.config_file import load_config
     from etude.store.episodes import as_json
     from etude.store.run_folder import RunFolder
     from etude.training import evaluation
     from etude.training.tasks import run_interruptibly
     from etude.ui.progress import reporting
 
-    settings = _load(config, overrides)
+    settings = load_config(config, overrides)
     output = Path(episodes_file) if episodes_file else None
     if output and (output.exists() or not output.parent.is_dir()):
         raise ConfigError(f"Cannot write episodes to {output}. Name a new file in a folder that exists.")
@@ -68,9 +67,3 @@ def evaluate(
             with output.open("w", encoding="utf-8") as file:
                 file.writelines(as_json(episode) + "\n" for episode in episodes)
     return result
-
-
-def _load(config: ConfigSource, overrides: Sequence[str]) -> "Config":
-    from etude.config_file import load_config
-
-    return load_config(config, overrides)

@@ -1,16 +1,12 @@
 """Chooses the device, and measures its memory."""
 
-import contextlib
 import re
 import subprocess
-from pathlib import Path
 
-import psutil
 import torch
 
 from etude.errors import ConfigError
-
-_CGROUP = Path("/sys/fs/cgroup")
+from etude.processes.machine import available_memory
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -54,11 +50,7 @@ def free_memory(device: torch.device) -> int:
         free, total = torch.cuda.mem_get_info(device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
         return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
-    available: int = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # not in a container, or one with no limit
-        limit = int((_CGROUP / "memory.max").read_text())
-        available = min(available, limit - psutil.Process().memory_info().rss)
-    return available
+    return available_memory()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
@@ -31,7 +30,7 @@ class _Alias(torch.autograd.Function):
 class _Stack:
     """Moves parameters into one tensor. They stay the model's parameters, as views of it."""
 
-    def __init__(self, parts: list[Parameter]) -> None:
+    def __init__(self, parts: list[Tensor]) -> None:
         self._parts = parts
         self._whole = torch.cat([part.data for part in parts])
         for part, view in zip(parts, self._whole.split([len(part) for part in parts]), strict=True):

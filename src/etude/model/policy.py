@@ -35,13 +35,14 @@ class Policy:
 
 def load_model(path: str, dtype: torch.dtype | str = "auto") -> Model:
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, output_loading_info=True)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, output_loading_info=True)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(
             f"Cannot load the model {path}: {cause}\n"
             "Set model.path to a causal language model: a Hugging Face name, or a folder with its weights."
         ) from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ConfigError(
             f"The model {path} has no weights for {missing[0]} ({len(missing)} missing in all). "

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from etude.config import Config
 from etude.gateway import Gateway, Session
+from etude.processes.machine import usable_cores
 from etude.records import LLM, Episode, EpisodeSpec
 from etude.runners.jobs import Ending, Job, Tries
 from etude.runners.messages import Score, Setup
 from etude.runners.pool import Pool
 from etude.runners.services import Services
-from etude.runners.sizing import pool_limits, usable_cores
+from etude.runners.sizing import pool_limits
 from etude.runners.status import Progress, describe_waits
 from etude.runners.views import CallView, EpisodeView
 

@@ -9,9 +9,10 @@ import time
 from pathlib import Path
 
 from etude.errors import EtudeError, RunError
+from etude.processes.machine import available_memory, usable_cores
 from etude.runners.jobs import Ending, Job
 from etude.runners.messages import Ready, Setup
-from etude.runners.sizing import PoolLimits, available_memory, usable_cores
+from etude.runners.sizing import PoolLimits
 from etude.runners.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)

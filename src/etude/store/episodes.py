@@ -58,7 +58,7 @@ def _call_row(episode: int | None, call: Call) -> tuple[Any, ...]:
 
 
 def _read_call(details: str, *blobs: bytes) -> Call:
-    arrays = {
+    arrays: dict[str, Any] = {
         name: list(struct.unpack(f"<{len(blob) // 4}{kind}", blob))
         for (name, kind), blob in zip(_ARRAYS.items(), blobs, strict=True)
     }

@@ -1,11 +1,12 @@
 """The one loop: validate, warm start, then collect groups and update, saving as it goes."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import statistics
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from etude.config import Config
 from etude.engine.messages import LoadRequest
@@ -25,6 +26,8 @@ from etude.training.tasks import uninterrupted
 from etude.training.warm_start import WarmStart
 
 logger = logging.getLogger(__name__)
+
+_HEAD_START_S = 0.5
 
 
 async def train(
@@ -77,6 +80,8 @@ class Loop:
         self._saver = Saver(stack, folder, progress)
         self._health = Health(stack.config.train.roles)
         self._recent_step_s: deque[float] = deque(maxlen=10)
+        self._clock = metrics.StepClock(stack.engine)
+        self._learn_s: float | None = None  # of the latest step
         self._mid_update = False
         stack.status.step, stack.status.steps = progress.step, inputs.steps
 
@@ -84,6 +89,7 @@ class Loop:
         try:
             await self._warm_start()
             await self._validate()
+            self._clock.lap()
             while self.progress.step < self._inputs.steps:
                 await self._step()
                 await self._validate()
@@ -136,18 +142,37 @@ class Loop:
         self._advance(warm_started=True)
 
     async def _step(self) -> None:
-        train, step = self._config.train, self.progress.step + 1
-        clock = metrics.StepClock(self._stack.engine)
+        step = self.progress.step + 1
         self._stack.status.activity = f"collecting step {step}"
-        steps_ahead = min(train.max_staleness, self._inputs.steps - step)
-        self._rollouts.fill((1 + steps_ahead) * train.tasks_per_step)
-        groups = await self._rollouts.take(train.tasks_per_step)
+        self._start_groups(step)
+        groups = await self._rollouts.take(self._config.train.tasks_per_step)
         self._saver.raise_if_failed()
-        await uninterrupted(self._update(step, groups, clock))
+        await uninterrupted(self._update(step, groups))
         if step == self._inputs.steps or self._saver.is_due(step):
             await self._saver.begin(self.progress)
 
-    async def _update(self, step: int, groups: list[Group], clock: metrics.StepClock) -> None:
+    def _start_groups(self, step: int) -> None:
+        train = self._config.train
+        steps_ahead = min(train.max_staleness, self._inputs.steps - step)
+        self._rollouts.fill((1 + steps_ahead) * train.tasks_per_step)
+
+    @contextlib.contextmanager
+    def _head_start(self, step: int) -> Iterator[None]:
+        """Starts the next step's agents just before this update ends.
+
+        Their calls queue behind it and so get the new weights, but their set-up costs no device time.
+        """
+        if self._learn_s is None or step == self._inputs.steps or self._validation_is_due(step):
+            yield
+            return
+        delay_s = max(0.0, self._learn_s - _HEAD_START_S)
+        timer = asyncio.get_running_loop().call_later(delay_s, self._start_groups, step + 1)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    async def _update(self, step: int, groups: list[Group]) -> None:
         status = self._stack.status
         status.activity = f"learning from step {step}"
         episodes = [episode for group in groups for episode in group]
@@ -158,15 +183,17 @@ class Loop:
         )
         try:
             self._health.inspect(step, episodes)
-            report = await self._learn(lesson)
+            with self._head_start(step):
+                report = await self._learn(lesson)
         finally:
             await storing
         row = metrics.describe_episodes(step, groups, self._config.train.roles)
-        row |= metrics.describe_learning(report) | clock.read()
+        row |= metrics.describe_learning(report) | self._clock.lap()
         self._folder.metrics.append(row)
         rollouts = self._rollouts
         self._advance(step=step, next_group=rollouts.next_group, unfinished_groups=rollouts.unfinished_groups)
 
+        self._learn_s = row["learn_s"]
         self._recent_step_s.append(row["step_s"])
         status.step, status.reward_mean = step, row["reward_mean"]
         status.seconds_left = statistics.median(self._recent_step_s) * (status.steps - step)
@@ -183,11 +210,15 @@ class Loop:
         self.progress = dataclasses.replace(self.progress, **changes)  # type: ignore[arg-type]
         self._mid_update = False
 
+    def _validation_is_due(self, step: int) -> bool:
+        return bool(self._inputs.val) and (
+            step % self._config.validation.every == 0 or step >= self._inputs.steps
+        )
+
     async def _validate(self) -> None:
         """If one is due. A new best is saved."""
         stage, step = self.progress.stage, self.progress.step
-        due = step % self._config.validation.every == 0 or step >= self._inputs.steps
-        if not (due and self._inputs.val) or _is_validated(self.progress, self._folder):
+        if not self._validation_is_due(step) or _is_validated(self.progress, self._folder):
             return
         episodes = await validation.run_validation(self._stack, self._inputs.val, stage, step)
         await asyncio.to_thread(self._folder.episodes.put, step, "val", stage, episodes)
@@ -197,3 +228,4 @@ class Loop:
             await self._saver.begin(self.progress)
         self._folder.validation_log.append(dataclasses.asdict(evaluation))
         logger.info(validation.describe(evaluation))
+        self._clock.lap()  # a validation is no part of a step's time

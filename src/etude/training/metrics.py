@@ -18,9 +18,11 @@ class StepClock:
         self._started = time.monotonic()
         self._before = engine.counters
 
-    def read(self) -> dict[str, Any]:
+    def lap(self) -> dict[str, Any]:
+        """The time since the last lap."""
         step_s = time.monotonic() - self._started
         before, now = self._before, self._engine.counters
+        self._started, self._before = self._started + step_s, now
         sample_s, learn_s = now.sample_s - before.sample_s, now.learn_s - before.learn_s
         save_s = now.save_s - before.save_s
         return {

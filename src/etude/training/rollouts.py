@@ -40,7 +40,7 @@ class Rollouts:
 
     async def take(self, groups: int) -> list[Group]:
         """The first groups to end, in the stream's order."""
-        taken = {}
+        taken: dict[int, Group] = {}
         while len(taken) < groups:
             position = await self._ended.get()
             taken[position] = self._started.pop(position).result()

@@ -1,0 +1,34 @@
+"""Reads a `Config` from a TOML file or a dict, with overrides."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from etude.config import Config
+from etude.config_file.messages import explain
+from etude.config_file.overrides import apply_overrides
+from etude.config_file.toml import find_escaped_paths, read_toml
+from etude.errors import ConfigError
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """Relative paths, in overrides too, start at the file's folder. Raises one error for all problems."""
+    if isinstance(source, Mapping):
+        name, folder, data = "config", Path.cwd(), copy.deepcopy(dict(source))
+    else:
+        name, folder, data = str(source), Path(source).absolute().parent, read_toml(Path(source))
+    problems = apply_overrides(data, overrides)
+    problems += [f"{name}: {problem}" for problem in find_escaped_paths(data)]
+    try:
+        config = Config.model_validate(data, context={"base_dir": folder.resolve()})
+    except ValidationError as error:
+        problems += [f"{name}: {problem}" for problem in explain(error.errors())]
+    except (OSError, RuntimeError) as error:  # pathlib's, for an unknown ~user or an over-long name
+        problems.append(f"{name}: a path cannot be used ({error}). Correct it.")
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return config
