@@ -8,7 +8,7 @@ from workloads.step import SHAPES, project, time_etude
 
 def run(arguments):
     base, steps = SHAPES[arguments.device], arguments.steps or 1
-    shapes = {
+    shapes = {"base": base} | {
         f"{field}_x10": dataclasses.replace(base, **{field: 10 * getattr(base, field)})
         for field in ("prompt_tokens", "group_size", "tasks")
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -79,6 +80,7 @@ def time_steps(config, overrides, device, steps, warm_up=2):
         "steps_s": [row["step_s"] for row in rows],
         "phases": {phase: mean(phase) for phase in _PHASES},
         "gpu_busy": statistics.fmean(readings) / 100 if readings else None,
+        "max_lag": max(row["max_lag"] for row in rows),
         "peak_memory_gib": rows[-1]["peak_memory_gib"],
         "tokens_sampled": statistics.fmean(row["tokens_per_s"] * row["step_s"] for row in rows),
         **{key: mean(key) for key in ("tokens_total", "tokens_computed", "logprob_gap", "stale_share")},
@@ -92,9 +94,10 @@ def _gpu_readings(device):
     if device != "cuda":
         yield readings
         return
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     query = [
         "nvidia-smi",
-        "--id=0",
+        f"--id={gpu}",
         "--query-gpu=utilization.gpu",
         "--format=csv,noheader,nounits",
         "-lms",

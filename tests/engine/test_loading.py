@@ -6,10 +6,10 @@ from support.models import save_tiny_model, tiny_model
 from support.policies import plain_logprobs, run_requests
 
 from etude import ConfigError, RunError
-from etude.engine import loading, paths
+from etude.engine import loading, paths, server
 from etude.engine.messages import LoadRequest
 from etude.model.device import choose_device
-from etude.model.policy import place
+from etude.model.policy import load_model, place
 from etude.sampler.protocol import SampleRequest
 
 
@@ -90,6 +90,25 @@ def test_a_model_that_does_not_load_or_fit_is_explained(model_dir, tmp_path, mon
     monkeypatch.setattr(loading, "free_memory", lambda _: 1000)
     with pytest.raises(RunError, match="Training this model needs"):
         load(model_dir)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("host_memory", [0, 2**40])
+def test_a_save_holds_the_weights_of_its_moment_with_or_without_room_for_a_copy(
+    device, host_memory, model_dir, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(server, "available_memory", lambda: host_memory)
+    engine = server.Server(channel=None)
+    engine._parts = load(model_dir, device)
+    masters = engine._parts.policy.masters
+    expected = {name: master.detach().cpu().clone() for name, master in masters.items()}
+    written = engine.save(tmp_path)
+    assert written.done() or host_memory
+    for master in masters.values():
+        master.data.zero_()
+    written.result()
+    saved = load_model(str(tmp_path)).state_dict()
+    assert all(torch.equal(saved[name], value) for name, value in expected.items())
 
 
 @pytest.mark.parametrize(("driver", "index"), [("12.2", "cu126"), ("13.0", "cu130")])

@@ -12,6 +12,7 @@ from support.models import tiny_model
 from triton.backends.compiler import GPUTarget
 
 from etude.learner.batch import Example
+from etude.learner.budget import Budget
 from etude.learner.passes import TreePass
 from etude.learner.tree import pack_trees
 from etude.model.fused import FusedDecoder
@@ -48,7 +49,7 @@ def compile_only(self, *args, **kwargs):
 
 def run(decoder, length):
     limits = Limits(256, 16, 8, 4096, 2)
-    scheduler, passes = Scheduler(limits), KernelPasses(decoder, Cache(decoder.model, 4096), limits, 4000)
+    scheduler, passes = Scheduler(limits), KernelPasses(decoder, Cache(decoder.model), limits, 4000)
     sequence = Sequence(0, SampleRequest([1] * length, 2, 1.0, 0))
     scheduler.add(sequence)
     with torch.no_grad():
@@ -56,7 +57,7 @@ def run(decoder, length):
         sequence.extend([1], [0.0], 0, ())
         passes.decode(*scheduler.schedule_decode())
     (tree,) = pack_trees([Example([1] * length, [2, 3])], length + 1)
-    TreePass(decoder, 16)(tree, 1.0, lambda _, logprobs: logprobs.sum(), recompute=False)
+    TreePass(decoder, Budget(4096, 4096, 16))(tree, 1.0, lambda _, logprobs: logprobs.sum())
 
 
 triton.runtime.driver.set_active(AbsentGpu())

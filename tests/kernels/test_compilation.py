@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-A100_SHARED_MEMORY = 163 * 1024
+SHARED_MEMORY = 99 * 1024  # of consumer cards, which run the same code with less than an A100's 163 KiB
 
 
 def test_kernels_compile_for_sm80_once_whatever_the_batch(tmp_path):
@@ -23,5 +23,5 @@ def test_kernels_compile_for_sm80_once_whatever_the_batch(tmp_path):
     report = json.loads(done.stdout)
     modules = {name.partition(".")[0] for name, _ in report["kernels"]}
     assert modules == {"norm", "paged_attention", "rotary", "swiglu", "tree_attention", "vocabulary"}
-    assert max(shared for _, shared in report["kernels"]) <= A100_SHARED_MEMORY
+    assert max(shared for _, shared in report["kernels"]) <= SHARED_MEMORY
     assert report["recompiled"] == 0

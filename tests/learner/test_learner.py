@@ -15,7 +15,7 @@ from support.policies import (
 )
 
 from etude.errors import RunError
-from etude.learner.batch import Example, Lesson, LessonReport, MiniBatch, PolicyObjective
+from etude.learner.batch import Example, Lesson, LessonRefused, LessonReport, MiniBatch, PolicyObjective
 from etude.learner.learner import Learner
 from etude.learner.objective import MiniBatchLoss
 from etude.learner.optimizer import Optimizer
@@ -111,6 +111,7 @@ def test_the_gradient_ignores_micro_batches_chunks_and_recomputation(
     backend, tokens, tokens_kept, monkeypatch
 ):
     monkeypatch.setattr("etude.learner.budget._LOGITS_BYTES", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr("etude.learner.attention._KEYS_KEPT", 100)
     policy, decoder, reference = backend.load("qwen3")
     learner = Learner(policy, decoder, Optimizer(policy), tokens)
     learner.budget.tokens_kept = tokens_kept
@@ -198,8 +199,8 @@ def test_a_gap_or_a_broken_gradient_leaves_the_weights_alone():
     policy, decoder, reference = CPU.load()
     learner = Learner(policy, decoder, Optimizer(policy))
     (example,) = random_forest(reference, 0, 1)
-    off = dataclasses.replace(example, logprobs=[logprob - 0.5 for logprob in example.logprobs])
-    with pytest.raises(RunError, match=r"differ by 0\.5 "):
+    off = dataclasses.replace(example, logprobs=[logprob - 2 for logprob in example.logprobs])
+    with pytest.raises(LessonRefused, match="differ by 2 "):
         learner.learn(Lesson([as_batch([off])], 1e-3, 1.0, OBJECTIVE))
     broken = dataclasses.replace(example, advantage=float("inf"))
     report = learner.learn(Lesson([as_batch([broken])], 1e-3, 1.0, OBJECTIVE))

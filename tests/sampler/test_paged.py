@@ -15,6 +15,7 @@ from support.policies import (
 )
 
 from etude.errors import RunError
+from etude.sampler.embedded.cache import Cache
 from etude.sampler.embedded.paged import PagedSampler
 from etude.sampler.embedded.plain import PlainSampler
 from etude.sampler.embedded.scheduler import Limits
@@ -136,6 +137,20 @@ def test_streamed_pieces_add_up_to_the_reply_and_a_cancel_ends_them():
     assert [token for _ in range(5) for _, piece in sampler.step() for token in piece.ids] == whole.ids[:5]
     sampler.cancel(0)
     assert not sampler.busy
+
+
+def test_the_cache_shrinks_when_its_memory_has_gone(monkeypatch):
+    _, decoder, reference = CPU.load()
+    allocate = Cache.allocate
+
+    def allocate_little(cache, slots):
+        if slots > 3000:
+            raise torch.OutOfMemoryError
+        allocate(cache, slots)
+
+    monkeypatch.setattr(Cache, "allocate", allocate_little)
+    requests = related_requests(0, 80)
+    assert_matches_plain(reference, requests, run_requests(make_sampler(decoder), requests), CPU)
 
 
 def test_damaged_weights_stop_sampling():

@@ -45,7 +45,9 @@ def test_random_traffic_always_ends_and_reads_the_right_keys(seed):
             scheduler.add(live[-1])
         if not live:
             return
-        spans = scheduler.schedule_prefill() or [
+        if (spans := scheduler.schedule_prefill()) and seed % 2:
+            spans += scheduler.schedule_riders()
+        spans = spans or [
             Span(sequence, sequence.computed, sequence.computed + 1)
             for sequence in scheduler.schedule_decode()[0]
         ]

@@ -1,7 +1,10 @@
 """Tiny real models with random weights, and a tokenizer small enough for them to learn with."""
 
+import importlib.util
 import string
+from pathlib import Path
 
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 CHAT_TEMPLATE = (
@@ -60,3 +63,11 @@ def save_tiny_model(folder, model_type="llama", **overrides):
     tiny_model(model_type, **overrides).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def qwen3_template():
+    """TRL's copy, found without importing TRL, which is slow."""
+    trl = importlib.util.find_spec("trl")
+    if trl is None:
+        pytest.skip("needs TRL, for its copy of Qwen3's chat template")
+    return (Path(trl.origin).parent / "chat_templates" / "qwen3.jinja").read_text(encoding="utf-8")

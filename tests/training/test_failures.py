@@ -5,20 +5,23 @@ import logging
 
 import pytest
 from support.processes import async_test, until
-from support.projects import etude, find_processes
+from support.projects import etude, find_processes, write_rows
 
 import etude as api
 from etude.engine import client
 from etude.engine.messages import LoadRequest
+from etude.learner.batch import LessonReport
 from etude.records import Call, Episode
 from etude.sampler.protocol import SampleRequest
 from etude.training import status
-from etude.training.health import Health
+from etude.training.health import FalseStart, Health
 
 
 def test_an_import_error_comes_first_and_no_model_is_loaded(project):
     (project.folder / "agent.py").write_text("raise ZeroDivisionError('at import')\n")
-    done = etude("train", project.config)
+    (project.folder / "unloadable").mkdir()
+    (project.folder / "unloadable" / "config.json").write_text("{}")
+    done = etude("train", project.config, "model.path=unloadable")
     lines = done.stderr.splitlines()
     assert done.returncode == 1
     assert "ZeroDivisionError: at import" in lines[0]
@@ -68,6 +71,47 @@ def test_a_run_that_stops_later_saves_what_it_had_learned(project):
         api.train(project.config)
     assert project.saved() == ["step-000003"]
     assert [row["episodes_failed"] for row in project.run.metrics.read()] == [0, 8, 8]
+
+
+def test_a_gap_stops_the_run_and_keeps_what_came_before(project):
+    turns = [{"role": "user", "content": "Task"}, {"role": "assistant", "content": "ok"}]
+    write_rows(project.folder / "shown.jsonl", [{"messages": turns}])
+    overrides = ["warm_start.data=shown.jsonl", "train.max_logprob_gap=1e-30", "agent.options.token=hush"]
+    with pytest.raises(api.RunError, match=r"^The sampler's and the learner's log-probabilities differ"):
+        api.train(project.config, overrides)
+    assert (project.saved(), project.steps()) == (["step-000000"], [])
+    assert "hush" not in (project.run.path / "run.json").read_text()
+
+
+def outcomes(scored, unscored):
+    calls = [Call("c", "role", [], "", "stop", 1.0, 1)]
+    good = Episode("e", "g", "train", {}, outcome="scored", reward=1.0, calls=calls)
+    return [good] * scored + [Episode("e", "g", "train", {}, error="why")] * unscored
+
+
+def test_asynchronous_steps_that_start_together_are_judged_together():
+    health = Health(None, max_staleness=2)
+    for step, scored in enumerate([0, 8, 8], 1):
+        health.inspect(step, outcomes(scored, 8 - scored))
+    with pytest.raises(api.RunError, match="5 of 8 episodes of step 4"):
+        health.inspect(4, outcomes(3, 5))
+
+
+def test_a_run_whose_first_episodes_are_all_unscored_does_not_wait_for_the_rest():
+    recovered, broken = FalseStart(patience_s=-1), FalseStart(patience_s=-1)
+    for episode in outcomes(1, 20):
+        recovered.inspect(episode)
+    with pytest.raises(api.RunError, match="8 of 8 episodes of the run so far"):
+        for episode in outcomes(0, 20):
+            broken.inspect(episode)
+
+
+def test_three_broken_gradients_in_a_row_stop_the_run():
+    health = Health(None)
+    for updates in (0, 0, 1, 0, 0):
+        health.inspect_learning(LessonReport(updates=updates, skipped_updates=1 - updates))
+    with pytest.raises(api.RunError, match="The last 3 gradients were not finite"):
+        health.inspect_learning(LessonReport(skipped_updates=1))
 
 
 def test_roles_that_match_no_call_are_listed():

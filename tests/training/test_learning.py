@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 import torch
-from support.models import save_tiny_model
+from support.models import qwen3_template, save_tiny_model, tiny_tokenizer
 from support.projects import Project, etude, write_rows
 from transformers import AutoModelForCausalLM
 
@@ -142,6 +142,23 @@ def test_a_warm_start_teaches_the_reply_and_only_chosen_roles_are_trained(projec
     finals = [episode.calls[1] for episode in project.run.episodes.read(1, "train")]
     (row,) = project.run.metrics.read()
     assert row["tokens_total"] == sum(len(call.prompt_ids + call.completion_ids) for call in finals)
+
+
+def test_thinking_stays_off_in_training_and_evaluation_and_the_model_is_untouched(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "qwen3")
+    (model / "chat_template.jinja").write_text(qwen3_template())
+    before = {path: path.read_bytes() for path in model.iterdir()}
+    project = Project(tmp_path, model)
+    overrides = ["model.chat_template_kwargs.enable_thinking=false", "data.val=val.jsonl", "train.steps=1"]
+    api.train(project.config, overrides)
+    api.evaluate(project.config, overrides, episodes_file=tmp_path / "evaluated.jsonl")
+    prompts = [call.prompt_ids for episode in project.run.episodes.read() for call in episode.calls]
+    prompts += [
+        call["prompt_ids"] for row in api.read_tasks(tmp_path / "evaluated.jsonl") for call in row["calls"]
+    ]
+    assert len(prompts) == 2 * (4 + 8 + 4 + 4)
+    assert all(text.endswith("<think>\n\n</think>\n\n") for text in tiny_tokenizer().batch_decode(prompts))
+    assert {path: path.read_bytes() for path in model.iterdir()} == before
 
 
 def test_another_architecture_trains_on_the_plain_path_and_says_so(tmp_path, capsys):

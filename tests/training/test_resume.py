@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -82,6 +83,21 @@ def test_signals_end_the_whole_tree_and_nothing_is_repeated(project, unbroken):
     assert "Error: The model process was killed by SIGKILL" in project.output
     api.train(project.config, [SERVICE])
     assert_same_run(project, unbroken)
+
+
+def test_a_hang_up_saves_even_when_nobody_reads_the_output(project):
+    hold(project, 2)
+    command = [sys.executable, "-m", "etude", "train", project.config]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        process.stderr.close()
+        wait_until_held(project, process)
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(30) != -signal.SIGHUP
+    assert project.saved() == ["step-000001"]
+    shutil.rmtree(project.run.checkpoints.folder)
+    with pytest.raises(api.ConfigError, match="has lost its checkpoints"):
+        api.train(project.config)
+    assert project.steps() == [1]
 
 
 def test_a_second_run_is_refused_on_one_folder_and_a_second_interrupt_exits_at_once(

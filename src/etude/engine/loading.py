@@ -13,6 +13,7 @@ from etude.learner.learner import Learner
 from etude.learner.optimizer import Optimizer
 from etude.model.device import choose_device, compute_dtype, free_memory
 from etude.model.policy import Model, Policy, load_model, place
+from etude.processes.machine import available_memory
 from etude.sampler.embedded.base import EmbeddedSampler
 from etude.sampler.embedded.paged import PagedSampler, choose_limits
 from etude.sampler.embedded.plain import PlainSampler
@@ -38,6 +39,8 @@ def load_parts(request: LoadRequest, on_progress: Callable[[], None]) -> Parts:
     decoder, warnings = choose_decoder(policy, try_kernels=dtype == torch.bfloat16)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # loading leaves gaps between the weights
+        if request.trainable:
+            _check_host_memory(model)
 
     learner = None
     if request.trainable:
@@ -73,6 +76,15 @@ def _check_memory(model: Model, device: torch.device, dtype: torch.dtype, traina
         raise RunError(
             f"{'Training' if trainable else 'Running'} this model needs {needed / _GIB:.1f} GiB, "
             f"but {free / _GIB:.1f} GiB is free on {device}. Free some memory, or use a smaller model."
+        )
+
+
+def _check_host_memory(model: Model) -> None:
+    """From a GPU, the optimiser's state passes through host memory on its way to the disk."""
+    if (needed := 8 * model.num_parameters()) > (free := available_memory()):
+        raise RunError(
+            f"Saving this model needs {needed / _GIB:.1f} GiB of host memory, but {free / _GIB:.1f} GiB is "
+            "free. Free some memory, or use a smaller model."
         )
 
 

@@ -6,6 +6,7 @@ import random
 import torch
 
 from etude.learner.batch import Example
+from etude.learner.budget import Budget
 from etude.learner.passes import TreePass
 from etude.learner.tree import pack_trees
 from etude.model.decoder import Decoder, TorchDecoder, fast_path_obstacle
@@ -72,4 +73,4 @@ def _try_out(decoder: Decoder, trains: bool) -> None:
     if trains:
         (tree,) = pack_trees([Example(prompt, reply.ids)], 32)
         with torch.set_grad_enabled(decoder.uses_kernels):
-            TreePass(decoder, logit_rows=16)(tree, 1.0, compare, recompute=False)
+            TreePass(decoder, Budget(32, 32, 16))(tree, 1.0, compare)

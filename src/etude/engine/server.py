@@ -6,7 +6,7 @@ import resource
 import select
 import sys
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from etude.engine.loading import Parts, load_parts
 from etude.engine.messages import Command, Counters, LoadRequest, ModelInfo, Update
 from etude.engine.snapshot import Snapshot
 from etude.errors import EtudeError, RunError
-from etude.learner.batch import Lesson, LessonReport
+from etude.learner.batch import Lesson, LessonRefused, LessonReport
 from etude.learner.learner import Learner
 from etude.model.device import is_out_of_memory
 from etude.processes.channel import ParentChannel
+from etude.processes.machine import available_memory
 from etude.sampler.protocol import SampledTokens
 
 logger = logging.getLogger(__name__)
@@ -55,10 +56,13 @@ class Server:
         gc.enable()
         return self._parts.info
 
-    def learn(self, lesson: Lesson, update: bool) -> LessonReport:
+    def learn(self, lesson: Lesson, update: bool) -> LessonReport | LessonRefused:
         started = time.monotonic()
         self._parts.sampler.forget_cache()
-        report = self._learner.learn(lesson, update)
+        try:
+            report = self._learner.learn(lesson, update)
+        except LessonRefused as refusal:
+            return refusal
         if lesson.objective and update:
             self._parts.sampler.version = lesson.objective.version + 1
         self._counters.learn_s += time.monotonic() - started
@@ -69,11 +73,15 @@ class Server:
         self._learner.optimizer.reset()
 
     def save(self, folder: Path) -> Future[None]:
-        """The device waits only for the copy off it. The files are written while work goes on."""
+        """Work waits only for a copy to host memory, unless there is no room for one."""
         started = time.monotonic()
-        snapshot = Snapshot.take(self._parts.policy, self._learner.optimizer)
+        snapshot = Snapshot.of(self._parts.policy, self._learner.optimizer)
+        has_room = 1.25 * self._parts.info.checkpoint_bytes < available_memory()
+        written = self._writer.submit((snapshot.copy_to_host() if has_room else snapshot).write, folder)
+        if not has_room:
+            wait([written])
         self._counters.save_s += time.monotonic() - started
-        return self._writer.submit(snapshot.write, folder)
+        return written
 
     @property
     def _learner(self) -> Learner:

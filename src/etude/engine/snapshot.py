@@ -1,7 +1,7 @@
 """Copies the weights and the optimiser off the device, and writes and reads them."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from etude.store.layout import OPTIMIZER_FILE, WEIGHTS_FILE
 
 
 def _to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,18 @@ class Snapshot:
     configs: list[Any]
 
     @classmethod
-    def take(cls, policy: Policy, optimizer: Optimizer) -> Self:
+    def of(cls, policy: Policy, optimizer: Optimizer) -> Self:
         model = policy.model
         stored = model.state_dict().keys()
         buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
         config = copy.deepcopy(model.config)
         config.dtype = torch.float32
-        return cls(
-            _to_host(policy.masters | buffers), _to_host(optimizer.state()), [config, model.generation_config]
-        )
+        weights = {name: tensor.detach().contiguous() for name, tensor in (policy.masters | buffers).items()}
+        return cls(weights, optimizer.state(), [config, model.generation_config])
+
+    def copy_to_host(self) -> Self:
+        """One that later updates do not change."""
+        return replace(self, weights=_to_host(self.weights), optimizer=_to_host(self.optimizer))
 
     def write(self, folder: Path) -> None:
         """The folder is one that transformers loads."""

@@ -176,7 +176,7 @@ class _Attend(torch.autograd.Function):
         *inputs, out, log_masses = ctx.saved_tensors
         d_queries, d_keys, d_values = (tensor.new_empty(tensor.shape) for tensor in inputs)
         rows = (d_out.contiguous(), log_masses, torch.empty_like(log_masses))
-        _query_gradient[ctx.grid](*inputs, *ctx.layout, out, *rows, d_queries, *ctx.constants, num_stages=3)
+        _query_gradient[ctx.grid](*inputs, *ctx.layout, out, *rows, d_queries, *ctx.constants, num_stages=2)
         grid = (d_keys.shape[1], -(-len(out) // _KEYS))
         _key_value_gradient[grid](
             *inputs, ctx.layout[0], *rows, d_keys, d_values, *ctx.constants, num_stages=2

@@ -4,10 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from etude.learner.tree import Ints
 
 _TILE = 256
+_KEYS_KEPT = 4 * _TILE
 
 
 class TorchTreeAttention:
@@ -24,8 +26,14 @@ class TorchTreeAttention:
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         outputs = []
         for tile, (seen, visible) in zip(queries.split(_TILE), self._tiles, strict=True):
-            by_token = (tile, keys.index_select(0, seen), values.index_select(0, seen))
-            query, key, value = (heads.transpose(0, 1)[None] for heads in by_token)
-            mixed = scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
-            outputs.append(mixed[0].transpose(0, 1))
+            inputs = (tile, keys, values, seen, visible)
+            # Every tile's own copy of a long history would make memory grow with the square of its length.
+            deep = torch.is_grad_enabled() and len(seen) > _KEYS_KEPT
+            outputs.append(checkpoint(_attend, *inputs, use_reentrant=False) if deep else _attend(*inputs))
         return torch.cat(outputs)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, visible: Tensor) -> Tensor:
+    by_token = (queries, keys.index_select(0, seen), values.index_select(0, seen))
+    query, key, value = (heads.transpose(0, 1)[None] for heads in by_token)
+    return scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)[0].transpose(0, 1)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from etude.errors import RunError
+
 
 @dataclass(frozen=True)
 class Example:
@@ -49,4 +51,9 @@ class LessonReport:
     clip_fraction: float = 0.0
     tokens_computed: int = 0
     updates: int = 0
+    skipped_updates: int = 0  # for a gradient that was not finite
     warnings: list[str] = field(default_factory=list)
+
+
+class LessonRefused(RunError):
+    """The learner stopped before it changed anything, so its weights are still worth saving."""

@@ -8,6 +8,7 @@ from etude.model.device import free_memory
 # Past these sizes a pass is no faster for each token.
 _ENOUGH_TOKENS = {"cuda": 16384, "cpu": 1536}
 _LOGITS_BYTES = {"cuda": 2**30, "cpu": 2**26}
+_FEWEST_LOGIT_ROWS = 16
 
 
 @dataclass
@@ -17,8 +18,10 @@ class Budget:
     logit_rows: int
 
     def halve(self, failed_tokens: int) -> None:
-        self.tokens_kept = failed_tokens // 2
+        """A small tree that failed by bad luck costs one halving, not a tiny budget for ever."""
+        self.tokens_kept = min(self.tokens_kept, max(self.tokens, failed_tokens)) // 2
         self.tokens = max(1, min(self.tokens, self.tokens_kept))
+        self.logit_rows = max(_FEWEST_LOGIT_ROWS, self.logit_rows // 2)
 
 
 def choose_budget(decoder: Decoder, tokens: int | None = None) -> Budget:
@@ -30,7 +33,9 @@ def choose_budget(decoder: Decoder, tokens: int | None = None) -> Budget:
     head_gradient = 2 * model.lm_head.weight.nbytes
     kept = max(1, int(0.85 * (free - 3 * logits - head_gradient)) // _activation_bytes(decoder))
     return Budget(
-        tokens or min(kept, _ENOUGH_TOKENS[model.device.type]), kept, max(16, logits // logit_bytes)
+        tokens or min(kept, _ENOUGH_TOKENS[model.device.type]),
+        kept,
+        max(_FEWEST_LOGIT_ROWS, logits // logit_bytes),
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from etude.errors import RunError
-from etude.learner.batch import Example, Lesson, LessonReport
+from etude.learner.batch import Example, Lesson, LessonRefused, LessonReport
 from etude.learner.budget import Budget, choose_budget
 from etude.learner.objective import MiniBatchLoss
 from etude.learner.optimizer import Optimizer
@@ -16,6 +16,8 @@ from etude.learner.tree import pack_trees, single_rows
 from etude.model.decoder import Decoder
 from etude.model.device import is_out_of_memory
 from etude.model.policy import Policy
+
+_TOKENS_FOR_A_FAIR_GAP = 64
 
 
 class Learner:
@@ -30,7 +32,7 @@ class Learner:
         """With no decoder, each example takes the model's own forward pass."""
         self.optimizer = optimizer
         self.budget = choose_budget(decoder, micro_batch_tokens) if decoder else Budget(1, 0, sys.maxsize)
-        self._pass = TreePass(decoder, self.budget.logit_rows) if decoder else PlainPass(policy.model)
+        self._pass = TreePass(decoder, self.budget) if decoder else PlainPass(policy.model)
         self._shares_tokens = decoder is not None
         self._device = policy.device
         self._on_progress = on_progress
@@ -66,7 +68,7 @@ class Learner:
         while failed_tokens := self._try_run(examples, temperature, score, report):
             self.optimizer.discard_gradients()
             if failed_tokens > self.budget.tokens_kept and failed_tokens > self.budget.tokens:
-                raise RunError(
+                raise (RunError if report.updates else LessonRefused)(
                     f"Out of memory while learning from one call of {failed_tokens} tokens. Shorten the "
                     "agent's prompts, lower sampling.max_tokens, or use a smaller model or more memory."
                 )
@@ -79,9 +81,8 @@ class Learner:
         """Returns the size of the tree that did not fit, or 0."""
         trees = pack_trees(examples, self.budget.tokens) if self._shares_tokens else single_rows(examples)
         for tree in trees:
-            recompute = torch.is_grad_enabled() and len(tree.ids) > self.budget.tokens_kept
             try:
-                self._pass(tree, temperature, score, recompute)
+                self._pass(tree, temperature, score)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -95,9 +96,11 @@ class Learner:
         if not len(gaps):
             return
         report.logprob_gap = float(gaps.mean())
-        if limit < math.inf and not report.logprob_gap <= limit:
+        # Rounding can put a handful of tokens past the limit; a real fault puts them far past it.
+        allowed = limit * max(1.0, math.sqrt(_TOKENS_FOR_A_FAIR_GAP / len(gaps)))
+        if limit < math.inf and not report.logprob_gap <= allowed:
             self.optimizer.discard_gradients()
-            raise RunError(
+            raise LessonRefused(
                 f"The sampler's and the learner's log-probabilities differ by {report.logprob_gap:.3g} on "
                 f"average, past train.max_logprob_gap = {limit:g}, so this step was not trained. A very low "
                 "sampling.temperature magnifies rounding: raise it, or the limit. Otherwise, report a bug."
@@ -108,6 +111,7 @@ class Learner:
         if math.isfinite(norm):
             report.updates += 1
         else:
+            report.skipped_updates += 1
             report.warnings.append("A gradient was not finite, so its update was skipped.")
         return norm
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from etude.learner.attention import TorchTreeAttention
+from etude.learner.budget import Budget
 from etude.learner.tree import Ints, Tree
 from etude.model.decoder import Attention, Decoder
 from etude.model.policy import Model
@@ -30,9 +31,9 @@ def _upload(array: Ints, device: torch.device) -> Tensor:
 class TreePass:
     """Computes logits only where there is loss, a chunk at a time, and never keeps two chunks."""
 
-    def __init__(self, decoder: Decoder, logit_rows: int) -> None:
+    def __init__(self, decoder: Decoder, budget: Budget) -> None:
         self._decoder = decoder
-        self._logit_rows = logit_rows
+        self._budget = budget
         self._attention: Callable[[Ints, torch.device], Attention] = TorchTreeAttention
         self._target_logprobs = _torch_target_logprobs
         if decoder.uses_kernels:
@@ -41,12 +42,13 @@ class TreePass:
 
             self._attention, self._target_logprobs = TreeAttention, target_logprobs
 
-    def __call__(self, tree: Tree, temperature: float, score: Scorer, recompute: bool) -> None:
+    def __call__(self, tree: Tree, temperature: float, score: Scorer) -> None:
         model = self._decoder.model
         device = model.device
         # A token that several episodes drew in the same place is one row, which carries each one's loss.
         vocab = model.config.vocab_size
         pairs, row_of_token = np.unique(tree.nodes * vocab + tree.targets, return_inverse=True)
+        recompute = torch.is_grad_enabled() and len(tree.ids) > self._budget.tokens_kept
         attention = self._attention(tree.subtree_end, device)
         hidden = self._decoder(
             _upload(tree.ids, device), _upload(tree.positions, device), attention, recompute
@@ -54,8 +56,8 @@ class TreePass:
         rows = hidden.index_select(0, _upload(pairs // vocab, device))
 
         gradients = []
-        for start in range(0, len(pairs), self._logit_rows):
-            stop = start + self._logit_rows
+        for start in range(0, len(pairs), self._budget.logit_rows):
+            stop = start + self._budget.logit_rows
             chunk = rows[start:stop].detach().requires_grad_(rows.requires_grad)
             targets = _upload(pairs[start:stop] % vocab, device)
             logprobs = self._target_logprobs(model.lm_head(chunk), targets, temperature)
@@ -71,13 +73,13 @@ class TreePass:
 
 
 class PlainPass:
-    """Runs an unbranched tree through the model's own forward pass, which has no say in `recompute`."""
+    """Runs an unbranched tree through the model's own forward pass, whatever its architecture."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
         self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-    def __call__(self, tree: Tree, temperature: float, score: Scorer, recompute: bool) -> None:
+    def __call__(self, tree: Tree, temperature: float, score: Scorer) -> None:
         model = self._model
         replied = len(tree.targets)
         trim = {"logits_to_keep": replied} if self._trims_logits else {}

@@ -67,12 +67,15 @@ AttentionMaskInterface.register("etude", sdpa_mask)
 
 
 class _FewRowsLinear(torch.nn.Linear):
-    """On a CPU, a product with few rows is up to twice as fast with the weight on the left."""
+    """On a CPU, PyTorch's default product is up to twice as slow as these two for a decode step's rows."""
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, self.in_features)
         if torch.is_grad_enabled() or not 2 < len(rows) <= 256:
             return super().forward(input)
+        if len(rows) > 8 and torch.backends.mkldnn.is_available():
+            direct: Tensor = torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
+            return direct
         out = (self.weight @ rows.T).T.contiguous().view(*input.shape[:-1], -1)
         return out if self.bias is None else out + self.bias
 

@@ -78,17 +78,29 @@ class RunFolder:
         description, checkpoint = self._description(), self.checkpoints.last()
         if description and checkpoint:
             require_same(description["identity"], identity, self.path)
+        elif description and description["checkpointed"]:
+            raise ConfigError(
+                f"{self.path} has lost its checkpoints, and starting again would erase its records. "
+                "Restore them, or set run_dir to a new folder."
+            )
         return checkpoint
+
+    def note_checkpoint(self) -> None:
+        description = self._description() or {}
+        if not description.get("checkpointed"):
+            self._describe(description | {"checkpointed": True})
 
     def rewind(self, checkpoint: Checkpoint | None, identity: Identity, settings: dict[str, Any]) -> None:
         """Drops what was recorded after the checkpoint, since those steps will run again."""
         earlier = (self._description() or {}).get("identity", {}) if checkpoint else {}
-        description = {
-            "format_version": layout.FORMAT_VERSION,
-            "identity": earlier | identity,
-            "config": settings,
-        }
-        replace_text(self.path / layout.RUN_FILE, json.dumps(description, indent=2) + "\n")
+        self._describe(
+            {
+                "format_version": layout.FORMAT_VERSION,
+                "checkpointed": checkpoint is not None,
+                "identity": earlier | identity,
+                "config": settings,
+            }
+        )
 
         progress = checkpoint.progress if checkpoint else None
         step = progress.step if progress else -1
@@ -114,6 +126,9 @@ class RunFolder:
                 f"Checkpoints need {needed / _GIB:.1f} GiB more in {self.path}, "
                 f"but {free / _GIB:.1f} GiB is free. Free some space, or set run_dir to a larger disk."
             )
+
+    def _describe(self, description: dict[str, Any]) -> None:
+        replace_text(self.path / layout.RUN_FILE, json.dumps(description, indent=2) + "\n")
 
     def _description(self) -> dict[str, Any] | None:
         file = self.path / layout.RUN_FILE

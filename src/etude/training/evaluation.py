@@ -42,7 +42,9 @@ async def evaluate(
     async with Stack.open(config, log_dir, show) as stack:
         if endpoint:
             await stack.start_with_endpoint(
-                EndpointBackend(endpoint, model, os.environ.get(ENDPOINT_KEY_VARIABLE))
+                EndpointBackend(
+                    endpoint, model, os.environ.get(ENDPOINT_KEY_VARIABLE), config.model.chat_template_kwargs
+                )
             )
             episodes = await run_validation(stack, tasks, progress.stage, progress.step)
         else:

@@ -1,8 +1,11 @@
 """Stops a run that could only waste its time, and warns about one that is limping."""
 
 import logging
+import math
+import time
 
 from etude.errors import RunError
+from etude.learner.batch import LessonRefused, LessonReport
 from etude.records import Episode
 from etude.training.summary import commonest_error
 
@@ -10,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 _BARREN_STEPS_ALLOWED = 2
 _FLAT_STEPS_BEFORE_WARNING = 5
+_FALSE_START_EPISODES = 8
 
 
 def require_mostly_rewarded(episodes: list[Episode], where: str) -> None:
@@ -33,20 +37,60 @@ def why_barren(episodes: list[Episode], roles: list[str] | None) -> str | None:
     return None
 
 
+class FalseStart:
+    """A scorer that always hangs would take hours to get through one step, a deadline at a time."""
+
+    def __init__(self, patience_s: float) -> None:
+        self._patience_s = patience_s
+        self._since = math.inf
+        self._unscored: list[Episode] | None = []  # None once any episode has had a reward
+
+    def inspect(self, episode: Episode) -> None:
+        if self._unscored is None or episode.outcome != "unscored":
+            self._unscored = None
+            return
+        self._unscored.append(episode)
+        self._since = min(self._since, time.monotonic())
+        if len(self._unscored) >= _FALSE_START_EPISODES and time.monotonic() - self._since > self._patience_s:
+            require_mostly_rewarded(self._unscored, "the run so far")
+
+
 class Health:
-    def __init__(self, roles: list[str] | None) -> None:
+    def __init__(self, roles: list[str] | None, max_staleness: int = 0) -> None:
         self._roles = roles
+        self._steps_to_pool = max_staleness + 1
+        self._pooled: list[Episode] = []
+        self._skipped_updates = 0
         self._barren_steps = 0
         self._flat_steps = 0
         self._errors_shown: set[str] = set()
 
-    def inspect(self, step: int, episodes: list[Episode]) -> None:
+    def inspect(self, step: int, episodes: list[Episode], is_last: bool = False) -> None:
+        # Groups that fail end first, so the steps that start together are only fairly judged together.
+        self._pooled += episodes
+        self._steps_to_pool -= 1
+        if self._steps_to_pool <= 0 or is_last:
+            pooled, self._pooled = self._pooled, []
+            first_step = step + 1 - len(pooled) // len(episodes)
+            self._judge(step, pooled, is_first=first_step == 1)
+        self._warn(step, episodes)
+
+    def inspect_learning(self, report: LessonReport) -> None:
+        self._skipped_updates = 0 if report.updates else self._skipped_updates + report.skipped_updates
+        if self._skipped_updates > _BARREN_STEPS_ALLOWED:
+            raise LessonRefused(
+                f"The last {self._skipped_updates} gradients were not finite, so the weights have stopped "
+                "changing. Lower the learning rate, and start a new run."
+            )
+
+    def _judge(self, step: int, episodes: list[Episode], is_first: bool) -> None:
         require_mostly_rewarded(episodes, f"step {step}")
         reason = why_barren(episodes, self._roles)
         self._barren_steps = self._barren_steps + 1 if reason else 0
-        if reason and (step == 1 or self._barren_steps > _BARREN_STEPS_ALLOWED):
+        if reason and (is_first or self._barren_steps > _BARREN_STEPS_ALLOWED):
             raise RunError(f"{reason}\nThe run stopped at step {step}.")
 
+    def _warn(self, step: int, episodes: list[Episode]) -> None:
         self._flat_steps = 0 if any(episode.advantage for episode in episodes) else self._flat_steps + 1
         if self._flat_steps and self._flat_steps % _FLAT_STEPS_BEFORE_WARNING == 0:
             logger.warning(

@@ -7,10 +7,11 @@ import logging
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from etude.config import Config
 from etude.engine.messages import LoadRequest
-from etude.learner.batch import Lesson, LessonReport
+from etude.learner.batch import Lesson, LessonRefused, LessonReport
 from etude.records import TrainResult
 from etude.store.checkpoints import Progress
 from etude.store.run_folder import RunFolder
@@ -28,6 +29,7 @@ from etude.training.warm_start import WarmStart
 logger = logging.getLogger(__name__)
 
 _HEAD_START_S = 0.5
+_MAY_HOLD_SECRETS: dict[str, Any] = {"agent": {"options"}, "services": {"__all__": {"env", "url", "command"}}}
 
 
 async def train(
@@ -35,7 +37,7 @@ async def train(
 ) -> TrainResult:
     """The caller holds the folder's claim."""
     checkpoint = folder.resume_point(inputs.identity)
-    folder.rewind(checkpoint, inputs.identity, config.model_dump(mode="json"))
+    folder.rewind(checkpoint, inputs.identity, config.model_dump(mode="json", exclude=_MAY_HOLD_SECRETS))
     progress = checkpoint.progress if checkpoint else Progress(config.seed)
     if checkpoint and _is_finished(progress, inputs, folder):
         logger.info("%s is already at step %d. Raise train.steps to go on.", folder.path, progress.step)
@@ -78,7 +80,7 @@ class Loop:
         self._folder = folder
         self._rollouts = Rollouts(stack, inputs.train, progress)
         self._saver = Saver(stack, folder, progress)
-        self._health = Health(stack.config.train.roles)
+        self._health = Health(stack.config.train.roles, stack.config.train.max_staleness)
         self._recent_step_s: deque[float] = deque(maxlen=10)
         self._clock = metrics.StepClock(stack.engine)
         self._learn_s: float | None = None  # of the latest step
@@ -98,8 +100,8 @@ class Loop:
             raise
         except Exception:
             try:
-                await self._wind_up()
-            except Exception:
+                await uninterrupted(self._wind_up())
+            except (Exception, asyncio.CancelledError):  # neither may hide the first cause
                 logger.debug("Could not save after the failure", exc_info=True)
             raise
         await uninterrupted(self._wind_up())
@@ -182,7 +184,7 @@ class Loop:
             asyncio.to_thread(self._folder.episodes.put, step, "train", "rl", episodes)
         )
         try:
-            self._health.inspect(step, episodes)
+            self._health.inspect(step, episodes, is_last=step == self._inputs.steps)
             with self._head_start(step):
                 report = await self._learn(lesson)
         finally:
@@ -201,7 +203,12 @@ class Loop:
 
     async def _learn(self, lesson: Lesson) -> LessonReport:
         self._mid_update = True
-        report = await self._stack.engine.learn(lesson)
+        try:
+            report = await self._stack.engine.learn(lesson)
+            self._health.inspect_learning(report)
+        except LessonRefused:
+            self._mid_update = False
+            raise
         for warning in report.warnings:
             logger.warning(warning)
         return report

@@ -46,6 +46,7 @@ def describe_episodes(step: int, groups: list[list[Episode]], roles: list[str] |
         **summarize(episodes),
         "signal_share": signal_share(groups),
         "stale_share": 1 - sum(call.versions.count(step - 1) for call in calls) / replied if replied else 0.0,
+        "max_lag": max((step - 1 - call.versions[0] for call in calls), default=0),
         "tokens_total": replied + sum(len(call.prompt_ids) for call in calls),
     }
 

@@ -66,4 +66,5 @@ class Saver:
         except Exception as error:  # the tokenizers library reports a full disk as a bare Exception
             raise OSError(str(error)) from error
         self._folder.checkpoints.commit(draft, progress)
+        self._folder.note_checkpoint()
         self._folder.checkpoints.prune(self._folder.validations())

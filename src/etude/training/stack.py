@@ -11,15 +11,19 @@ from typing import Any, Self, TypeVar
 from etude.config import Config
 from etude.engine.client import Engine
 from etude.engine.messages import LoadRequest
+from etude.errors import RunError
 from etude.gateway import ChatTokenizer, EndpointBackend, Gateway, SamplerBackend
 from etude.records import Episode, EpisodeSpec
 from etude.runners.episodes import EpisodeRunner
+from etude.training.health import FalseStart
 from etude.training.status import Status, watch
-from etude.training.tasks import gather
+from etude.training.tasks import gather, in_daemon_thread
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_TOKENIZER_TIMEOUT_S = 900
 
 
 class Stack:
@@ -30,6 +34,7 @@ class Stack:
         self.config = config
         self.status = Status()
         self._log_dir = log_dir
+        self._false_start = FalseStart(config.agent.timeout_s)
         self._runner = EpisodeRunner(config, log_dir)
         self._stops: list[Callable[[], Awaitable[None]]] = [self._runner.stop]
 
@@ -54,9 +59,7 @@ class Stack:
         self._stops.append(self.engine.stop)
         await self.supervise(self._start_runner())
         self.status.activity = f"loading {request.path}"
-        kwargs = self.config.model.chat_template_kwargs
-        loading = asyncio.to_thread(ChatTokenizer.load, request.path, kwargs)
-        self.tokenizer, _ = await gather(loading, self.engine.load(request))
+        self.tokenizer, _ = await gather(self._load_tokenizer(request.path), self.engine.load(request))
         logger.info("Running %s on %s (%s)", request.path, self.engine.info.device, self.engine.info.path)
         for warning in self.engine.info.warnings:
             logger.warning(warning)
@@ -70,6 +73,7 @@ class Stack:
     async def run_episode(self, spec: EpisodeSpec) -> Episode:
         episode = await self._runner.run(spec, self._gateway)
         self.status.episodes_ended += 1
+        self._false_start.inspect(episode)
         return episode
 
     async def supervise(self, work: Coroutine[Any, Any, T]) -> T:
@@ -91,6 +95,17 @@ class Stack:
             raise
         finally:
             watcher.cancel()
+
+    async def _load_tokenizer(self, path: str) -> ChatTokenizer:
+        kwargs = self.config.model.chat_template_kwargs
+        try:
+            async with asyncio.timeout(_TOKENIZER_TIMEOUT_S):
+                return await in_daemon_thread(lambda: ChatTokenizer.load(path, kwargs))
+        except TimeoutError:
+            raise RunError(
+                f"The tokenizer of {path} did not load in {_TOKENIZER_TIMEOUT_S} s. Check the network, or "
+                "download the model and set model.path to its folder."
+            ) from None
 
     async def _start_runner(self) -> None:
         self.status.activity = "starting the agent"

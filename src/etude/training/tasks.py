@@ -44,8 +44,23 @@ async def uninterrupted(work: Awaitable[T]) -> T:
         raise
 
 
+async def in_daemon_thread(work: Callable[[], T]) -> T:
+    """For blocking work that may never end: unlike `asyncio.to_thread`, it cannot hold up the exit."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
 def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
-    """SIGINT or SIGTERM cancels `work`, then raises `KeyboardInterrupt`. A second signal exits at once.
+    """Ctrl-C, SIGTERM or SIGHUP cancels `work`, then raises `KeyboardInterrupt`. A second exits at once.
 
     The loop has its own thread, so this also works where one is already running, as in a notebook.
     """
@@ -57,8 +72,8 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
             return loop.run_until_complete(task)
 
     def cancel() -> None:
-        logger.info("Stopping. Press Ctrl-C again to exit at once, without saving.")
         task.cancel()
+        logger.info("Stopping. Press Ctrl-C again to exit at once, without saving.")
 
     with (
         _on_interrupt(lambda: loop.call_soon_threadsafe(cancel)),
@@ -77,16 +92,20 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
 def _on_interrupt(first: Callable[[], object]) -> Iterator[None]:
     interrupted = False
 
-    def handle(*_: object) -> None:
+    def handle(number: int, _: object) -> None:
         nonlocal interrupted
-        if interrupted:
+        if not interrupted:
+            interrupted = True
+            with contextlib.suppress(RuntimeError):  # the loop has just closed
+                first()
+        elif number != signal.SIGHUP:  # a closing terminal and its shell each send one
             os._exit(INTERRUPTED_EXIT_CODE)  # the guards end the children
-        interrupted = True
-        with contextlib.suppress(RuntimeError):  # the loop has just closed
-            first()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handle) for number in numbers if in_main_thread}
     try:
         yield
     finally:

@@ -17,6 +17,16 @@ from etude.training.status import Status
 from etude.ui.text import printable
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit here, but Ctrl-C also ends a `tee`, just when the run needs to save."""
+        self.quiet = True
+
+    def show_cursor(self, show: bool = True) -> bool:
+        """The cursor is never hidden: a run that is killed could not bring it back."""
+        return False
+
+
 class _ConsoleHandler(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__(logging.INFO)
@@ -53,7 +63,7 @@ def reporting(log_dir: Path) -> Iterator[Callable[[Status], None]]:
     except OSError as error:
         raise RunError(f"Cannot write {log}: {error.strerror}. Set run_dir to a writable folder.") from error
     to_file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    console = Console(stderr=True)
+    console = _Console(stderr=True)
     live = Live(
         console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
     )

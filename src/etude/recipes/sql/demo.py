@@ -15,7 +15,7 @@ _SETTINGS = f"""
 [agent.options]
 max_turns = 2
 check = "execution"
-query_max_tokens = 40
+query_max_tokens = 32
 
 [model]
 path = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,7 +27,7 @@ batch_size = 8
 lr = 1e-4
 
 [train]
-steps = 14
+steps = 12
 tasks_per_step = 8
 group_size = 6
 lr = 1e-5

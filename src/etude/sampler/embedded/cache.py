@@ -16,23 +16,22 @@ def bytes_per_token(model: Model) -> int:
 class Cache:
     """For each layer, a tensor of [slots, key or value, heads, width]. It exists only while sampling."""
 
-    def __init__(self, model: Model, slots: int) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
-        self._shape = (slots, 2, *head_shape(model)[1:])
         self.layers: list[Tensor] = []
         self.addresses = torch.zeros(model.config.num_hidden_layers, dtype=torch.int64, device=model.device)
 
-    def allocate(self) -> None:
+    def allocate(self, slots: int) -> None:
         if not self.layers:
-            self.layers = [self._zeros() for _ in self.addresses]
+            self.layers = [self._zeros((slots, 2, *head_shape(self._model)[1:])) for _ in self.addresses]
             self.addresses.copy_(torch.tensor([layer.data_ptr() for layer in self.layers]))
 
     def free(self) -> None:
         self.layers = []
 
-    def _zeros(self) -> Tensor:
+    def _zeros(self, shape: tuple[int, ...]) -> Tensor:
         # Unwritten slots are read and given no weight, which would not cancel a stray NaN.
         model = self._model
         if model.device.type == "cpu" and model.dtype == torch.float32:
-            return torch.from_numpy(np.zeros(self._shape, np.float32))  # costs memory only where it is used
-        return torch.zeros(self._shape, dtype=model.dtype, device=model.device)
+            return torch.from_numpy(np.zeros(shape, np.float32))  # costs memory only where it is used
+        return torch.zeros(shape, dtype=model.dtype, device=model.device)

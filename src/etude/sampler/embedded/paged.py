@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import torch
+
 from etude.model.decoder import Decoder
 from etude.model.device import free_memory
 from etude.sampler.embedded.base import EmbeddedSampler
@@ -35,7 +37,7 @@ class PagedSampler(EmbeddedSampler):
         super().__init__(end_ids, min(max_context, limits.max_context))
         self.scheduler = Scheduler(limits)
         self.tokens_prefilled = 0
-        self._cache = Cache(decoder.model, limits.pages * limits.page_size)
+        self._cache = Cache(decoder.model)
         self._passes: Passes
         if decoder.uses_kernels:
             from etude.sampler.embedded.kernel_passes import KernelPasses
@@ -55,9 +57,13 @@ class PagedSampler(EmbeddedSampler):
         self.scheduler.remove(sequence)
 
     def _extend(self) -> list[Sequence]:
-        self._cache.allocate()
+        self._allocate_cache()
         if spans := self.scheduler.schedule_prefill():
             self.tokens_prefilled += sum(span.stop - span.start for span in spans)
+            # Without graphs a pass costs much the same with a few more rows. With them, decoding is
+            # faster on its own, where each row's pages are split among many programs.
+            if isinstance(self._passes, TorchPasses):
+                spans += self.scheduler.schedule_riders()
             sequences, _ = completing(spans)
             drawn = self._passes.prefill(spans)
         else:
@@ -67,3 +73,15 @@ class PagedSampler(EmbeddedSampler):
             self._append(sequence, tokens, logprobs)
             self.scheduler.advance(sequence, len(sequence.tokens) - 1)
         return sequences
+
+    def _allocate_cache(self) -> None:
+        """Another program may have taken memory since the cache was sized."""
+        limits = self.scheduler.limits
+        fewest_pages = -(-(self.max_context + limits.decode_steps) // limits.page_size) + 1
+        while True:
+            try:
+                return self._cache.allocate(self.scheduler.limits.pages * limits.page_size)
+            except torch.OutOfMemoryError:
+                if self.scheduler.limits.pages <= fewest_pages:
+                    raise
+                self.scheduler.resize(max(fewest_pages, self.scheduler.limits.pages // 2))

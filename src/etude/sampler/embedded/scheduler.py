@@ -1,7 +1,7 @@
 """Decides what the next forward pass computes. No tensors."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from etude.sampler.embedded.pages import PagePool
@@ -59,6 +59,15 @@ class Scheduler:
             spans.append(span)
         return spans
 
+    def schedule_riders(self) -> list[Span]:
+        """Decode steps that can join the prefill just scheduled, without pre-empting anything."""
+        return [
+            Span(sequence, sequence.computed, len(sequence.tokens))
+            for sequence in sorted(self._running, key=lambda sequence: sequence.pages)
+            if sequence.computed == len(sequence.tokens) - 1
+            and self._pool.allocate(sequence, len(sequence.tokens))
+        ]
+
     def schedule_decode(self) -> tuple[list[Sequence], int]:
         """The sequences to extend, those with a common prefix side by side, and by how many tokens."""
         steps = min(self.limits.decode_steps, max(sequence.tokens_left for sequence in self._running))
@@ -77,6 +86,11 @@ class Scheduler:
         while self._running:
             self._preempt()
         self._pool.clear()
+
+    def resize(self, pages: int) -> None:
+        self.forget_cache()
+        self.limits = replace(self.limits, pages=pages)
+        self._pool = PagePool(pages, self.limits.page_size)
 
     def _admit(self) -> Sequence | None:
         if not self._waiting or len(self._running) >= self.limits.sequences:
