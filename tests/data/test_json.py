@@ -68,6 +68,7 @@ def test_a_broken_line_is_named(tmp_path, line, cause):
         ('[\n{"a": 1},\n{"a": 2},', "line 3: the list ends with no ]"),
         ('[\n{"a": 1},\n7]', "line 3: found a number"),
         ('{"data": [{"a": 1}]}', "one object, not a list"),
+        ('[{"role": "user"}, {"role": "assistant"}]\n[{"role": "user"}]', "line 2: a second list"),
         ("[]", "no tasks"),
         ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],

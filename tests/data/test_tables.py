@@ -21,7 +21,7 @@ SAVED_AS = {
     "title": "Tasks\n" + CLEAN,
     "padded title": "My tasks,\n,\n" + CLEAN,
     "title with a comma": "Tasks, March 2024\n" + SEMICOLONS,
-    "notes set apart": "Exported,2024-03-01\nBy,Ana Lima\n\n" + CLEAN,
+    "notes set apart": "Tasks\nExported,2024-03-01\n\n" + CLEAN,
     "spaces after commas": 'the_question, answer\n"Где ""a"", b;\nc?", 007\n"1,5", \n',
     "row numbers": ',the_question,answer\n0,"Где ""a"", b;\nc?",007\n1,"1,5",\n',
     "empty columns": 'the_question,answer,,\n"Где ""a"", b;\nc?",007,,\n"1,5",,,\n',
@@ -58,6 +58,23 @@ def test_a_blank_row_does_not_turn_the_header_into_a_title(tmp_path, header):
     assert tasks == [{"first_name": "Ana", "last_name": "Lima"}, {"first_name": "Bo", "last_name": "Li"}]
 
 
+@pytest.mark.parametrize(
+    ("text", "columns", "count"),
+    [
+        ("word,translation,checked?\na,b,yes\nc,d,yes\n\ne,f,no\ng,h,no\n", "word translation checked?", 4),
+        ("Results\nQuestion,Answer,Hard?\nCapital of Peru,Lima,no\n", "question answer hard?", 1),
+        ("Quiz one\nid,question,2024\n1,b,3\n2,d,4\n", "id question 2024", 2),
+        ("Exported,2024-03-01\nBy,Ana Lima\n\nq,a,n\nx,y,1\n", "q a n", 1),
+        ("op,a,b,hint\nmax,1,2,\nsum,1,2,\n", "op a b hint", 2),
+        ("country,2024\nPeru,34\n", "country 2024", 1),
+        ("Time,What is your name?\n9:00,Ana\n", "time what_is_your_name?", 1),
+    ],
+)
+def test_an_unusual_table_keeps_its_header_and_every_row(tmp_path, text, columns, count):
+    tasks = read(tmp_path, text)
+    assert (list(tasks[0]), len(tasks)) == (columns.split(), count)
+
+
 def test_a_tsv_may_hold_bare_quotes_and_long_cells(tmp_path):
     tasks = read(tmp_path, f'q\ta\n"Hi" she said, twice\t{"x" * 200_000}\n', "t.tsv")
     assert tasks == [{"q": '"Hi" she said, twice', "a": "x" * 200_000}]
@@ -78,6 +95,13 @@ def test_a_tsv_may_hold_bare_quotes_and_long_cells(tmp_path):
         ("My tasks\nprompt\nHello there\n", "line 1: this could be a title"),
         ("q,a,n\nx,y,2\nTotal,,2\n", "line 3: this looks like a total"),
         ("q,a\n1,\0\n", "line 2: a zero byte"),
+        ("word,in: Spanish\nhot dog,perrito\n\ncat,gato\nsun,sol\n", "line 1: .* could be notes or tasks"),
+        ('q\ta\n"To be\tHamlet\n2+2\t4\nHow long is 12"\ta foot\n', "line 2: a quote here could be text"),
+        ("question\nParis,France\nRome,Italy\n", "line 1: this could be a title"),
+        ("Question\nNew York,USA\nRome,Italy\n", "line 1: this could be a title"),
+        ("What is 2+2?,4\nWhat is 3+3?,6\n", "line 1: this looks like a task"),
+        ("Who wrote Emma?,Austen\nWho wrote Ulysses?,Joyce\n", "line 1: this looks like a task"),
+        ("two and two,4\nthree and three,6\n", "line 1: this looks like a task"),
         ("q,a\n", "no tasks"),
     ],
 )
@@ -95,4 +119,8 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, rows, separat
     rows = [*(row for row in rows if "".join(row).strip()), ["last", "row"]]
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=separator).writerows([["q", "a"], *rows])
-    assert read_tasks(path) == [{"q": q, "a": a} for q, a in rows]
+    try:
+        assert read_tasks(path) == [{"q": q, "a": a} for q, a in rows]
+    except DataError as error:
+        assert "a quote here could be text" in str(error)
+        assert any({"\t", "\n"} <= set(q + a) for q, a in rows)

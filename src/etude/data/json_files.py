@@ -32,6 +32,11 @@ def read_json(path: Path) -> Iterator[tuple[int, Task]]:
     while found := _NEXT_VALUE.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()
+        if found[0] == "[" and saw_list and not in_list:
+            raise DataError(
+                f"{path}, line {line}: a second list starts here. If each list is one task, write it as "
+                '{"field": [...]}; if they are lists of tasks, join them into one.'
+            )
         if found[0] == ("]" if in_list else "[") and (saw_list or not count):
             in_list, saw_list, end = not in_list, True, start + 1
             continue

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from typing import Any
 
-MAX_DEPTH = 100
+MAX_DEPTH = 100  # far below what would overflow the stack of whoever pickles or stores it
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _TOO_DEEP = f"values nest more than {MAX_DEPTH} deep. Flatten them"
 
@@ -52,20 +52,22 @@ def decode(text: str, start: int = 0) -> tuple[Any, int]:
         value, end = _DECODER.raw_decode(text, start)
     except RecursionError:
         raise UnusableValue(_TOO_DEEP) from None
-    if text[start] in "{[" and text.count("{", start, end) + text.count("[", start, end) > MAX_DEPTH:
-        _check_depth(value)
+    brackets = text.count("{", start, end) + text.count("[", start, end)
+    if brackets > MAX_DEPTH and is_too_deep(value):
+        raise UnusableValue(_TOO_DEEP)
     if _SURROGATE_ESCAPE.search(text, start, end):
         _check_characters(value)
     return value, end
 
 
-def _check_depth(value: Any) -> None:
-    level = [value]
+def is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
         members = (item.values() if isinstance(item, dict) else item for item in level)
         level = [inner for items in members for inner in items if isinstance(inner, dict | list)]
-    if level:
-        raise UnusableValue(_TOO_DEEP)
+        if not level:
+            return False
+    return True
 
 
 def _check_characters(value: Any) -> None:

@@ -18,7 +18,9 @@ _MAX_TITLE_ROWS = 10
 _LINE = re.compile(r".*\n|.+")
 _DECLARED_SEPARATOR = re.compile(r'"?sep=([^\w\n" ])"?[,;\t ]*\n', re.IGNORECASE)
 _WORD = re.compile(r"[^\W\d][^\s,;:?!]*")
-_NAME = re.compile(r"[^\W\d][^;:?!=\n]{0,63}(?<!\.)")
+_NAME = re.compile(r"[^\W\d][^;:?!=\n]{0,63}(?<!\.)|[^\W\d]\w*( \w+)?\?")
+_YEAR = re.compile(r"(19|20)\d\d")
+_NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
 
 class Row(NamedTuple):
@@ -67,6 +69,68 @@ class Layout:
 
 
 def find_layout(text: str, path: Path) -> Layout:
+    layout = _best_layout(text, path)
+    if rows := _sample(text, layout):
+        header, *below = rows
+        above = [row for row in _sample(text, replace(layout, header_line=1)) if row.line < header.line]
+        title = [
+            row for row in above if not _DECLARED_SEPARATOR.match(layout.separator.join(row.cells) + "\n")
+        ]
+        if len(header.filled) > 1:
+            _check_title(title, header, below, layout, path)
+        if _looks_like_task(header, below):
+            raise DataError(
+                f"{path}, line {header.line}: this looks like a task, not a header. "
+                "Start the file with a row of short column names, such as question,answer"
+            )
+    return layout
+
+
+def _check_title(title: list[Row], header: Row, below: list[Row], layout: Layout, path: Path) -> None:
+    """Refuses to skip rows that could as well be the start of the table."""
+    wide = [row for row in title if len(row.filled) >= len(header.filled)]
+    if len(wide) > 1:
+        raise DataError(
+            f"{path}, line {wide[0].line}: the rows above line {header.line} could be notes or tasks. "
+            "Remove them if they are notes; otherwise remove the blank row below them."
+        )
+    if not title or header.follows_blank or layout.separator == "\t":
+        return
+    if len(title[-1].cells) == 1 and _is_word(title[-1]) and not _stands_out(header, below):
+        raise DataError(
+            f"{path}, line {title[-1].line}: this could be a title or the column's name. "
+            f"Remove the title, or quote the cells that hold {layout.separator!r}."
+        )
+
+
+def _stands_out(header: Row, below: list[Row]) -> bool:
+    """Whether some column's name is worded unlike all its cells."""
+    for index, name in enumerate(map(str.strip, header.cells)):
+        cells = [row.cells[index].strip() for row in below if index < len(row.cells)]
+        if _NAME.fullmatch(name) and not any(map(_NAME.fullmatch, cells)):
+            return True
+        cases = {cell[0].isupper() for cell in cells if _WORD.fullmatch(cell)}
+        if _WORD.fullmatch(name) and name[0].isupper() not in cases:
+            return True
+    return False
+
+
+def _looks_like_task(header: Row, below: list[Row]) -> bool:
+    """A column may be named by a question or a number, but then other cells give the header away."""
+    others = [cell for cell in header.filled if not _NAME.fullmatch(cell)]
+    if others == header.filled and any(cell.endswith("?") or _NUMBER.fullmatch(cell) for cell in others):
+        return True
+    few_names = 2 * len(others) >= len(header.filled)
+    return any(
+        (name.endswith("?") and cell.endswith("?"))
+        or (few_names and _NUMBER.fullmatch(name) and _NUMBER.fullmatch(cell) and not _YEAR.fullmatch(name))
+        for row in below[:1]
+        for name, cell in zip(map(str.strip, header.cells), map(str.strip, row.cells), strict=False)
+        if name in others
+    )
+
+
+def _best_layout(text: str, path: Path) -> Layout:
     usual = Layout("\t" if path.suffix.lower() == ".tsv" else ",")
     candidates = [Layout(separator) for separator in _SEPARATORS]
     if declared := _DECLARED_SEPARATOR.match(text):
@@ -110,7 +174,10 @@ def _fit(text: str, layout: Layout) -> tuple[Layout, tuple[int, int]] | None:
 
 
 def _names_columns(row: Row) -> bool:
-    return len(row.filled) > 1 and all(_NAME.fullmatch(cell) for cell in row.filled)
+    cells = row.filled
+    if len(cells) > 2:  # "Report,2024" is a title
+        cells = [cells[0], *(cell for cell in cells[1:] if not _YEAR.fullmatch(cell))]
+    return len(row.filled) > 1 and all(map(_NAME.fullmatch, cells))
 
 
 def _find_header(rows: list[Row]) -> Row | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,7 @@ def read_table(path: Path) -> list[tuple[int, Task]]:
         raise DataError(f"{path}, line {line}: a zero byte, so this is not a text file. Save it as UTF-8.")
     layout = find_layout(text, path)
     try:
-        return list(_read(text, layout, path))
+        tasks = list(_read(text, layout, path))
     except QuoteError as error:
         if layout.separator == "\t" and not error.never_closed:
             # Spreadsheets quote TSV cells, but most programs write them bare, quotes and all.
@@ -32,6 +33,25 @@ def read_table(path: Path) -> list[tuple[int, Task]]:
         raise DataError(
             f'{path}, line {error.line}: {cause}. Put the whole cell in "quotes", and double those inside it.'
         ) from None
+    if layout.separator == "\t":
+        _check_quotes_join_no_rows(tasks, text, layout, path)
+    return tasks
+
+
+def _check_quotes_join_no_rows(tasks: list[tuple[int, Task]], text: str, layout: Layout, path: Path) -> None:
+    """In a TSV written bare, a cell that starts with a quote runs on to one that ends with a quote."""
+    line = next((line for line, task in tasks if any("\n" in cell for cell in task.values())), None)
+    if line is None:
+        return
+    try:
+        bare = list(_read(text, replace(layout, quoted=False), path))
+    except DataError:
+        return
+    if len(bare) > len(tasks):
+        raise DataError(
+            f"{path}, line {line}: a quote here could be text, or join the next lines into one cell. "
+            'If it is text, put its cell in "quotes" and double it; otherwise save the file as CSV.'
+        )
 
 
 def _read(text: str, layout: Layout, path: Path) -> Iterator[tuple[int, Task]]:
@@ -42,6 +62,8 @@ def _read(text: str, layout: Layout, path: Path) -> Iterator[tuple[int, Task]]:
     named = set(columns.values())
     width = max(named) + 1
     row = header
+    count = 0
+    gaps: Counter[int] = Counter()
     for row in rows:
         if row.cells == header.cells and len(columns) > 1:  # where two files were joined
             continue
@@ -53,8 +75,15 @@ def _read(text: str, layout: Layout, path: Path) -> Iterator[tuple[int, Task]]:
             )
         if len(row.cells) > len(named):
             _check_unnamed_cells(row, named, path)
+        count += 1
+        for index in named:
+            if not row.cells[index]:
+                gaps[index] += 1
         yield row.line, {name: row.cells[index] for name, index in columns.items()}
-    if _TOTAL.fullmatch(row.filled[0]) and len(row.filled) < len(columns):
+    # "sum" can be a task's own word. A total also leaves empty a column that the tasks mostly fill.
+    if _TOTAL.fullmatch(row.filled[0]) and any(
+        not row.cells[index].strip() and 2 * (gaps[index] - 1) < count - 1 for index in named
+    ):
         raise DataError(
             f"{path}, line {row.line}: this looks like a total, not a task. Remove it, or fill its cells."
         )
