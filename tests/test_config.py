@@ -190,3 +190,12 @@ def test_any_input_gives_a_config_or_our_error(tmp_path_factory, overrides, edit
     for text in (TOML, edited):
         with contextlib.suppress(ConfigError):
             assert load(tmp_path_factory.getbasetemp(), *overrides, text=text).run_dir.is_absolute()
+
+
+def test_a_link_to_a_data_file_keeps_its_extension(tmp_path):
+    (tmp_path / "blob").touch()
+    names = ["train.jsonl", "val.jsonl", "demos.jsonl"]
+    for name in names:
+        (tmp_path / name).symlink_to("blob")
+    config = load(tmp_path)
+    assert [path.name for path in (config.data.train, config.data.val, config.warm_start.data)] == names

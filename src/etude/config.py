@@ -14,6 +14,11 @@ def _resolve(path: Path, info: ValidationInfo) -> Path:
     return (_base_dir(info) / path.expanduser()).resolve()
 
 
+def _resolve_file(path: Path, info: ValidationInfo) -> Path:
+    """A link keeps its name, which gives the format: the files of a download cache have no extension."""
+    return _resolve(path.parent, info) / path.name if path.suffix else _resolve(path, info)
+
+
 def _resolve_model(name: str, info: ValidationInfo) -> str:
     folder = _resolve(Path(name), info)
     return str(folder) if folder.exists() or name.startswith((".", "/", "~")) else name
@@ -27,6 +32,7 @@ def _check_reference(reference: str) -> str:
 
 
 ConfigPath = Annotated[Path, Field(strict=False), AfterValidator(_resolve)]
+DataPath = Annotated[Path, Field(strict=False), AfterValidator(_resolve_file)]
 Reference = Annotated[str, AfterValidator(_check_reference)]
 
 
@@ -48,9 +54,9 @@ class ModelSettings(Section):
 
 
 class DataSettings(Section):
-    train: ConfigPath
+    train: DataPath
     """Training tasks: JSON Lines, JSON, Parquet, CSV or TSV."""
-    val: ConfigPath | None = None
+    val: DataPath | None = None
     """Validation tasks."""
     hidden: list[str] = []
     """Task fields that the scorer sees and the agent does not."""
@@ -139,7 +145,7 @@ class ValidationSettings(Section):
 
 
 class WarmStartSettings(Section):
-    data: ConfigPath
+    data: DataPath
     """Demonstrations: rows with `messages`, whose assistant turns are learned."""
     steps: int | None = Field(None, ge=1)
     """Supervised steps. Give this or `epochs`."""
@@ -178,7 +184,7 @@ class ServiceSettings(Section):
     replicas: int = Field(1, ge=1)
     """Copies to start. An episode stays on one."""
     ready_path: str | None = Field(None, pattern=r"^/")
-    """A path that answers GET with a status below 400 once ready. Default: any HTTP answer from `/`."""
+    """A path whose GET status is below 400 while healthy. Default: `/`, where only 502 to 504 fail."""
     start_timeout_s: float = Field(120, gt=0)
     """Time to become ready."""
 

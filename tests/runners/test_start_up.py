@@ -99,3 +99,10 @@ async def test_a_file_behaves_like_an_imported_module(rig, name, in_package):
     )
     async with rig.started(f"project/{name}.py:solve", scorer=None):
         assert (await rig.launch()).reward == 7
+
+
+async def test_the_agent_may_be_a_link_into_a_cache(rig):
+    rig.write("cache/blob", "def solve(task, llm): return 1")
+    (rig.folder / "linked.py").symlink_to("cache/blob")
+    async with rig.started("linked.py:solve", scorer=None):
+        assert (await rig.launch()).reward == 1

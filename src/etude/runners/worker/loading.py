@@ -1,6 +1,5 @@
 """Finds the function that a setting such as `agent.py:solve` names."""
 
-import difflib
 import importlib
 import importlib.util
 import inspect
@@ -11,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from etude.data.files import nearest
 from etude.errors import ConfigError, RunError
 from etude.runners.worker.tracebacks import describe, log, shorten
 
@@ -21,8 +21,8 @@ def load_function(reference: str, setting: str) -> Callable[..., Any]:
     function: Callable[..., Any] | None = getattr(module, name, None)
     if function is None:
         defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        nearest = difflib.get_close_matches(name, defined, n=1)
-        fix = f"Did you mean {nearest[0]!r}?" if nearest else "Define it there, or correct the name."
+        match = nearest(name, defined)
+        fix = f"Did you mean {match!r}?" if match else "Define it there, or correct the name."
         raise ConfigError(f"{setting}: {source} has no function {name!r}. {fix}")
     if not callable(function):
         raise ConfigError(f"{setting}: {reference} is a {type(function).__name__}. Name a function.")
@@ -30,7 +30,7 @@ def load_function(reference: str, setting: str) -> Callable[..., Any]:
 
 
 def _import(source: str, setting: str) -> ModuleType:
-    path = Path(source).expanduser().resolve() if source.endswith(".py") or "/" in source else None
+    path = _locate(Path(source).expanduser()) if source.endswith(".py") or "/" in source else None
     if path and not (path.is_file() and path.suffix == ".py"):
         raise ConfigError(
             f"{setting}: there is no Python file {path}. Give its path from the config's folder."
@@ -46,6 +46,12 @@ def _import(source: str, setting: str) -> ModuleType:
         log(traceback.format_exc())
         what, where = describe(error, str(path) if path else _deepest_module_file(error))
         raise RunError(f"{shorten(what)}\n  raised{where} while importing {source} ({setting})") from None
+
+
+def _locate(path: Path) -> Path:
+    """Follows a link to the file's own siblings, but not into a cache, whose files have no extension."""
+    target = path.resolve()
+    return target if target.suffix == ".py" else path.parent.resolve() / path.name
 
 
 def _deepest_module_file(error: BaseException) -> str | None:
