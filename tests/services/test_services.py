@@ -9,6 +9,8 @@ import urllib.parse
 
 import psutil
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from support.http_service import COMMAND
 from support.processes import async_test, is_alive, until, wait_until
 
@@ -318,3 +320,56 @@ async def test_a_stop_in_the_instant_of_a_crash_is_not_lost(tmp_path, turns):
         await asyncio.sleep(0)
     async with asyncio.timeout(10):
         await services.stop()
+
+
+def answering(statuses):
+    """A server that answers with each status in turn. The last one repeats."""
+
+    async def handle(_):
+        return web.Response(status=statuses.pop(0) if len(statuses) > 1 else statuses[0])
+
+    return RawTestServer(handle)
+
+
+@pytest.mark.parametrize(
+    ("ready_path", "later", "is_fault"),
+    [(None, [502], True), (None, [404], False), (None, [503, 200], False), ("/up", [404], True)],
+)
+@async_test
+async def test_a_status_that_says_unhealthy_is_a_fault(tmp_path, ready_path, later, is_fault):
+    async with (
+        answering([200, *later]) as server,
+        running(tmp_path, url=str(server.make_url("/")), ready_path=ready_path) as services,
+    ):
+        fault = await (await services.lease()).fault()
+    assert f"status {later[0]}" in fault if is_fault else fault is None
+
+
+@async_test
+async def test_an_unhealthy_server_of_ours_is_restarted(tmp_path):
+    (tmp_path / "loaded").touch()
+    async with running(tmp_path, ready_path="/file/loaded") as services:
+        lease = await services.lease()
+        old = get(lease, "/pid")
+        (tmp_path / "loaded").unlink()
+        assert "status 503" in await lease.fault()
+        (tmp_path / "loaded").touch()
+        assert get(await services.lease(), "/pid") != old
+
+
+@async_test
+async def test_the_password_in_a_url_reaches_the_agent_and_no_message(tmp_path, caplog):
+    caplog.set_level("INFO", "etude")
+    async with answering([200, 502]) as server:
+        settings = {"url": f"http://ana:secret@127.0.0.1:{server.port}", "start_timeout_s": 1}
+        async with running(tmp_path, **settings) as services:
+            lease = await services.lease()
+            assert lease.urls["env"] == settings["url"]
+            with pytest.raises(RunError, match="status 502") as unready:
+                await make(tmp_path, **settings).start()
+            await server.close()
+            assert "stopped answering" in await lease.fault()
+            with pytest.raises(RunError, match="gave no HTTP answer") as gone:
+                await services.lease()
+    assert "is ready at" in caplog.text
+    assert "secret" not in f"{caplog.text} {unready.value} {gone.value}"

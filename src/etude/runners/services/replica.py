@@ -8,7 +8,7 @@ from pathlib import Path
 from etude.config import ServiceSettings
 from etude.errors import RunError
 from etude.runners.services.owned_server import OwnedServer
-from etude.runners.services.server import Server
+from etude.runners.services.server import Server, without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Replica:
     async def start(self) -> None:
         await self.server.start()
         self._ready = True
-        logger.info("%s is ready at %s", self.name, self.server.url)
+        logger.info("%s is ready at %s", self.name, without_credentials(self.server.url))
 
     async def supervise(self) -> None:
         """Restarts it after each crash, and returns once that is of no use."""

@@ -1,6 +1,7 @@
 """One life of a server, from its start to its crash. On its own, a server that Etude does not own."""
 
 import asyncio
+import re
 import time
 
 import aiohttp
@@ -10,6 +11,8 @@ from etude.errors import RunError
 
 _FIRST_POLL_S = 0.02
 _LAST_POLL_S = 0.5
+_NO_BACKEND = (502, 503, 504)
+_CREDENTIALS = re.compile(r"(?<=://).*@")
 
 
 class Server:
@@ -70,7 +73,9 @@ class Server:
     async def _check(self) -> None:
         try:
             async with asyncio.timeout(self._settings.start_timeout_s):
-                await self._get(self.url)
+                # Asked twice, since a healthy server under load may turn one request away.
+                if await self._find_trouble(self.url) and (trouble := await self._find_trouble(self.url)):
+                    self._record_trouble(trouble)
         except TimeoutError:
             self._record_crash(
                 f"{self.name} gave no answer for {self._settings.start_timeout_s:g} s.{self._describe_log()}"
@@ -82,9 +87,15 @@ class Server:
         """A healthy server under load may drop one connection."""
         try:
             async with asyncio.timeout(self._settings.start_timeout_s):
-                await self._get(self.url)
+                if trouble := await self._find_trouble(self.url):
+                    self._record_trouble(trouble)
         except (aiohttp.ClientError, TimeoutError) as error:
-            self._record_crash(f"{self.name} stopped answering at {self.url}: {_describe(error)}.")
+            self._record_crash(
+                f"{self.name} stopped answering at {without_credentials(self.url)}: {_describe(error)}."
+            )
+
+    def _record_trouble(self, trouble: str) -> None:
+        self._record_crash(f"{self.name} is unhealthy: {trouble}.{self._describe_log()}")
 
     def _record_crash(self, cause: str) -> None:
         self.crash = self.crash or cause
@@ -95,14 +106,18 @@ class Server:
 
     async def _answers(self, url: str) -> bool:
         try:
-            status = await self._get(url)
+            trouble = await self._find_trouble(url)
         except (aiohttp.ClientError, ValueError) as error:
-            self._obstacle = f"{url} gave no HTTP answer ({_describe(error)})"
-            return False
-        if self._settings.ready_path and status >= 400:
-            self._obstacle = f"its ready_path {self._settings.ready_path} answered with status {status}"
-            return False
-        return True
+            trouble = f"{without_credentials(url)} gave no HTTP answer ({_describe(error)})"
+        self._obstacle = trouble or self._obstacle
+        return trouble is None
+
+    async def _find_trouble(self, url: str) -> str | None:
+        """A healthy server may have no route `/`. There, only a status that says "unavailable" counts."""
+        status, path = await self._get(url), self._settings.ready_path
+        if path:
+            return f"its ready_path {path} answered with status {status}" if status >= 400 else None
+        return f"{without_credentials(url)} answered with status {status}" if status in _NO_BACKEND else None
 
     async def _get(self, url: str) -> int:
         target = url.rstrip("/") + self._settings.ready_path if self._settings.ready_path else url
@@ -119,5 +134,9 @@ class Server:
         return ""
 
 
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub("***@", text)
+
+
 def _describe(error: Exception) -> str:
-    return " ".join(str(error).split())[:200] or type(error).__name__
+    return " ".join(without_credentials(str(error)).split())[:200] or type(error).__name__
