@@ -22,7 +22,7 @@ def error(status, message="no", **fields):
 @pytest.fixture
 def outside(serve):
     @asynccontextmanager
-    async def outside(*answers, deadline_s=30):
+    async def outside(*answers, deadline_s=30, template_kwargs=None):
         """An answer is a status and a body, "hang" or "drop". The last one repeats."""
         received = []
 
@@ -39,7 +39,9 @@ def outside(serve):
         app.router.add_post("/{path:.*}", handle)
         async with TestServer(app) as server:
             url = str(server.make_url("/v1/"))
-            backend = EndpointBackend(url, "big", KEY, deadline_s=deadline_s, retry_waits_s=(0, 0))
+            backend = EndpointBackend(
+                url, "big", KEY, template_kwargs, deadline_s=deadline_s, retry_waits_s=(0, 0)
+            )
             async with serve(backend=backend) as s:
                 yield s, received
             await backend.close()
@@ -61,6 +63,13 @@ async def test_calls_are_forwarded_with_the_runs_settings(outside):
     assert (reply.choices[0].message.content, plain.choices[0].text) == ("42", "plain")
     call = s.session.calls[0]
     assert (call.role, call.reply, call.finish_reason, call.completion_ids) == ("solver", "42", "length", [])
+
+
+@pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
+async def test_template_variables_are_sent_if_there_are_any(outside, variables):
+    async with outside(REPLY, template_kwargs=variables) as (s, received):
+        await s.chat()
+    assert received[0][2].get("chat_template_kwargs") == (variables or None)
 
 
 async def test_passing_trouble_is_retried(outside):

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import aiohttp
@@ -24,6 +25,7 @@ class EndpointBackend:
         base_url: str,
         model: str,
         api_key: str | None,
+        template_kwargs: Mapping[str, Any] | None = None,
         *,
         deadline_s: float = 600,  # for one call, with its retries
         retry_waits_s: tuple[float, ...] = (0.5, 2, 8),
@@ -33,6 +35,7 @@ class EndpointBackend:
         self.model_name = model
         self._base_url = base_url.rstrip("/")
         self._api_key = (api_key or "").strip()
+        self._template_kwargs = dict(template_kwargs or {})
         self._deadline_s = deadline_s
         self._retry_waits_s = retry_waits_s
         self._limit_field = "max_tokens"
@@ -48,6 +51,8 @@ class EndpointBackend:
         is_chat = request.prompt is None
         fields: dict[str, Any] = {"model": self.model_name, "temperature": temperature}
         fields |= {"messages": request.messages} if is_chat else {"prompt": request.prompt}
+        if is_chat and self._template_kwargs:
+            fields["chat_template_kwargs"] = self._template_kwargs
         if request.stop:
             fields["stop"] = request.stop
         call_id, _ = session.identify_call(to_json(fields))

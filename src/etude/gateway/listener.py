@@ -1,7 +1,6 @@
 """A loopback socket, set up for hundreds of agents that connect at once and think for minutes."""
 
 import logging
-import resource
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -10,13 +9,13 @@ from aiohttp.http import HttpProcessingError
 
 from etude.errors import RunError
 from etude.gateway.errors import Refusal
+from etude.processes.machine import raise_open_file_limit
 
 logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 4 * 2**20
 _HOST = "127.0.0.1"
 _BACKLOG = 4096
-_OPEN_FILES = 10_240  # the most that macOS grants
 _KEEPALIVE_S = 365 * 86_400  # closing an idle connection races with the client's next request
 
 
@@ -27,7 +26,7 @@ class Listener:
         self.url = ""
 
     async def start(self) -> None:
-        _raise_open_file_limit()
+        raise_open_file_limit()
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         app.router.add_route("*", "/{path:.*}", self._handler)
         logger.addFilter(_hide_raw_request)
@@ -66,15 +65,6 @@ async def read_body(http: web.Request) -> bytes:
         code="request_too_large",
         status=413,
     )
-
-
-def _raise_open_file_limit() -> None:
-    """Each agent holds a connection, and the usual soft limit is 1,024 files, or 256 on macOS."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _hide_raw_request(record: logging.LogRecord) -> bool:

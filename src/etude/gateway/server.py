@@ -91,6 +91,8 @@ class Gateway:
         # Nothing is awaited between here and the write, so no agent holds a reply that is not yet recorded.
         if http.transport is not None and not http.transport.is_closing():
             session.calls.append(call)
+        else:
+            session.note_abandoned()
         return response
 
     def _warn_once(self, settings: list[str]) -> None:

@@ -39,10 +39,20 @@ class Session:
         self._in_flight: set[asyncio.Task[Any]] = set()
         self._waiting_since = 0.0
         self._waited_s = 0.0
+        self._replies_when_abandoned: int | None = None
 
     @property
     def waiting(self) -> bool:
         return bool(self._in_flight)
+
+    @property
+    def abandoned(self) -> bool:
+        """The client hung up on a call, and has had no reply since."""
+        return self._replies_when_abandoned == len(self.calls)
+
+    def note_abandoned(self) -> None:
+        if not self.closed:
+            self._replies_when_abandoned = len(self.calls)
 
     def waited_s(self) -> float:
         """Wall time, up to now, with at least one call in flight."""
@@ -52,6 +62,8 @@ class Session:
         """Revokes the key and cancels the calls in flight, which are never recorded."""
         if self.closed:
             return
+        if any(task.cancelling() for task in self._in_flight):  # its client has only just left
+            self.note_abandoned()
         self.closed = True
         self._on_close(self.key)
         self._times_sent.clear()
@@ -87,6 +99,7 @@ class Session:
         try:
             yield
         except asyncio.CancelledError:
+            self.note_abandoned()
             if not self.closed or task.uncancel():
                 raise
         finally:

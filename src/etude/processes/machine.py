@@ -1,13 +1,15 @@
-"""The cores and memory that this process may use, inside a container too."""
+"""The cores, memory and open files that this process may use, inside a container too."""
 
 import contextlib
 import math
 import os
+import resource
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_OPEN_FILES = 10_240  # the most that macOS grants
 
 
 def usable_cores() -> int:
@@ -25,3 +27,12 @@ def available_memory() -> int:
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         available = min(available, limit - int(usage.get("anon", 0)))
     return available
+
+
+def raise_open_file_limit() -> None:
+    """Each episode holds a connection, and the usual soft limit is 1,024 files, or 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
