@@ -20,7 +20,7 @@ def pytest_pyfunc_call(pyfuncitem):
     test = pyfuncitem.obj
     if inspect.iscoroutinefunction(test):
         arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
-        asyncio.run(asyncio.wait_for(test(**arguments), 120))
+        asyncio.run(asyncio.wait_for(test(**arguments), getattr(pyfuncitem.module, "TIMEOUT_S", 120)))
         return True
     return None
 

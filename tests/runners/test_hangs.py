@@ -1,5 +1,8 @@
 import asyncio
 
+import psutil
+import pytest
+
 
 async def test_waiting_for_the_model_is_not_charged_but_hanging_is(rig):
     async def slowly(_):
@@ -87,3 +90,19 @@ async def test_a_loop_blocked_by_no_running_episode_does_not_hang_the_others(rig
     assert [(episode.outcome, episode.attempts) for episode in episodes] == [("scored", 2)] * 2 + [
         ("scored", 1)
     ]
+
+
+@pytest.mark.parametrize("command", ["echo $$ > pid; exec sleep 600", "sleep 600 & echo $! > pid"])
+async def test_the_processes_of_a_timed_out_agent_end(rig, command):
+    async with rig.started("agents.py:concurrent", scorer=None, timeout_s=1.0, retries=0):
+        await rig.launch(do="hang_with_process", command=command)
+        await rig.until(lambda: rig.lines("pid") and not psutil.pid_exists(int(rig.lines("pid")[0])))
+        assert (await rig.launch(answer=1)).outcome == "scored"
+
+
+async def test_the_tasks_of_a_timed_out_agent_are_cancelled(rig):
+    async with rig.started("agents.py:concurrent", scorer=None, timeout_s=1.0, retries=0):
+        (old,) = rig.workers()
+        await rig.launch(do="hang_with_task")
+        await rig.until(lambda: old not in rig.workers())
+    assert rig.lines("task_ended") == ["cancelled"]

@@ -130,3 +130,21 @@ async def test_without_a_scorer_the_agent_returns_the_reward(rig, retries):
     assert (table.reward, table.scores, table.answer["sql"]) == (1.0, {"turns": 3.0}, "SELECT 1")
     assert summary(text) == summary(nan) == ("unscored", None, retries + 1, 1)
     assert "set agent.scorer" in text.error
+
+
+async def test_a_client_that_times_out_in_the_samplers_queue_is_not_the_policys_failure(rig):
+    async def script(request):
+        if len(request.prompt_ids) > 30:
+            await asyncio.Event().wait()
+        return [2]
+
+    rig.sampler.script = script
+    async with rig.started("agents.py:plain", retries=0):
+        timed_out, went_on, failed_later = await asyncio.gather(
+            rig.launch(ask=1, do="time_out"),
+            rig.launch(ask=1, do="give_up"),
+            rig.launch(ask=1, do="give_up", then_fail=True),
+        )
+    assert summary(timed_out) == ("unscored", None, 1, 1)
+    assert "timed out" in timed_out.error and "Raise the client's timeout" in timed_out.error
+    assert (went_on.outcome, failed_later.outcome) == ("scored", "failed")

@@ -18,6 +18,11 @@ from etude.runners.views import CallView, EpisodeView
 
 logger = logging.getLogger(__name__)
 
+_CLIENT_GAVE_UP = (
+    "The agent's client gave up on a call that was waiting for the model. "
+    "Raise the client's timeout, or set it to None."
+)
+
 
 class EpisodeRunner:
     """Owns the agent's workers, the scorer's workers and the services."""
@@ -87,6 +92,9 @@ class EpisodeRunner:
             episode.answer, episode.calls = ending.answer, list(session.calls)
             if fault:
                 episode.error = fault
+            elif session.abandoned and ending.how in ("raised", "exited"):
+                cause = (ending.error or "").partition("\n")[0]
+                episode.error = f"{cause}\n{_CLIENT_GAVE_UP}"
             elif ending.how != "returned":
                 episode.error = _explain(ending, session.refusal)
                 if episode.calls and ending.how in ("raised", "timed_out", "exited"):

@@ -56,6 +56,7 @@ class Done:
     answer: Any = None
     score: Score | None = None
     error: str | None = None
+    left_tasks: bool = False  # they were cancelled with it, and later jobs may have needed them
 
 
 @dataclass(frozen=True)

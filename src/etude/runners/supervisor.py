@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
 from etude.errors import EtudeError, RunError
 from etude.processes.channel import Channel
 from etude.processes.child import Child, start_module
@@ -46,6 +48,7 @@ class Supervisor:
         self._process: tuple[Child, Channel] | None = None
         self._ticker: asyncio.TimerHandle | None = None
         self._dismissed = False
+        self._may_have_strays = False
 
     @property
     def capacity(self) -> int:
@@ -115,9 +118,10 @@ class Supervisor:
             self.workload.hear(message)
         else:
             how: How = "raised" if message.error else "returned"
-            self.workload.remove(message.job_id).end(
-                Ending(how, message.error, message.answer, message.score)
-            )
+            job = self.workload.remove(message.job_id)
+            self._may_have_strays |= not job.is_live
+            self.retired |= message.left_tasks
+            job.end(Ending(how, message.error, message.answer, message.score))
         self._on_change()
 
     def _keep_ticking(self) -> None:
@@ -130,6 +134,7 @@ class Supervisor:
 
     def _tick(self) -> None:
         self._ticker = None
+        self._shed_stray_processes()
         if self.workload.jobs:
             self.workload.tick()
             self._end_overdue_jobs()
@@ -161,6 +166,15 @@ class Supervisor:
             self.death = f"The {self._setup.kind}'s worker stopped answering.\nIts log: {self.log}"
             self._end_all("suspected")
             self._retire()
+
+    def _shed_stray_processes(self) -> None:
+        """Nothing tells which of a worker's processes a cancelled job started. Its guard ends them all."""
+        if self._may_have_strays and self._process and not self.retired:
+            self._may_have_strays = False
+            with contextlib.suppress(psutil.Error):
+                if len(psutil.Process(self._process[0].pid).children(recursive=True)) > 1:
+                    logger.info("Replacing a %s worker to end a cancelled job's processes", self._setup.kind)
+                    self._retire()
 
     def _blame_death(self, description: str, exit_code: int | None) -> None:
         error = f"{description.splitlines()[0]}\nIts log: {self.log}"

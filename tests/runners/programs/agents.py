@@ -15,12 +15,14 @@ from pathlib import Path
 
 import psutil
 
+_FEW_THREADS = asyncio.Semaphore(4)  # a thread pool that is still growing would look like a leak
 
-def ask(llm, text="hello"):
+
+def ask(llm, text="hello", timeout=None):
     body = json.dumps({"model": "solver", "messages": [{"role": "user", "content": text}]}).encode()
     headers = {"Authorization": f"Bearer {llm.api_key}", "Content-Type": "application/json"}
     request = urllib.request.Request(f"{llm.base_url}/chat/completions", body, headers)
-    with urllib.request.urlopen(request) as response:
+    with urllib.request.urlopen(request, timeout=timeout) as response:
         return json.load(response)["choices"][0]["message"]["content"]
 
 
@@ -56,6 +58,13 @@ def act(task, llm):
                 ask(llm, "break the sampler")
             except OSError:
                 return "recovered"
+        case "time_out":
+            ask(llm, "a question that takes long", timeout=0.5)
+        case "give_up":
+            with contextlib.suppress(OSError):
+                ask(llm, "a question that takes long", timeout=0.5)
+            if task.get("then_fail"):
+                raise ValueError(ask(llm))
         case "report_late":
             while not Path("next_step").exists():
                 time.sleep(0.02)
@@ -89,6 +98,13 @@ async def _in_child_task(task, llm):
     return act(task, llm)
 
 
+async def _linger():
+    try:
+        await asyncio.sleep(600)
+    except asyncio.CancelledError:
+        await asyncio.to_thread(Path("task_ended").write_text, "cancelled")
+
+
 async def concurrent(task, llm):
     if note_start(llm) > 1 and task.get("once"):
         task = {"ask": 1}
@@ -101,6 +117,11 @@ async def concurrent(task, llm):
     match task.get("do"):
         case "hang":
             await asyncio.Event().wait()
+        case "hang_with_process":
+            await asyncio.create_subprocess_shell(task["command"])
+            await asyncio.Event().wait()
+        case "hang_with_task":
+            await asyncio.wait([asyncio.create_task(_linger())])
         case "ignore_cancel":
             while True:
                 with contextlib.suppress(asyncio.CancelledError):
@@ -116,8 +137,11 @@ async def concurrent(task, llm):
 def plain_echo(task, llm):
     if task.get("usage"):
         return usage()
-    return ask(llm) + task["text"] if task["ask"] else task["text"]
+    return ask(llm) + task["text"]
 
 
 async def concurrent_echo(task, llm):
-    return await asyncio.to_thread(plain_echo, task, llm) if task.get("ask") else plain_echo(task, llm)
+    if task.get("usage"):
+        return usage()
+    async with _FEW_THREADS:
+        return await asyncio.to_thread(plain_echo, task, llm)

@@ -7,10 +7,10 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from etude.data.json_values import MAX_DEPTH, is_too_deep
 from etude.runners.messages import Kind, Score
 from etude.runners.worker.tracebacks import shorten
 
-MAX_DEPTH = 100  # far below what would overflow the stack of whoever pickles or stores it
 _RESERVED = ("call_rewards", "role_rewards")
 
 
@@ -23,17 +23,9 @@ def copy_as_json(value: object) -> Any:
         copy = json.loads(json.dumps(value, allow_nan=False, default=_unwrap_or_refuse))
     except (TypeError, ValueError, RecursionError) as error:
         raise NotJSON(error) from None
-    level = [copy]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        ]
-        if not containers:
-            return copy
-        level = [item for container in containers for item in container]
-    raise NotJSON(f"it is nested more than {MAX_DEPTH} deep")
+    if is_too_deep(copy):
+        raise NotJSON(f"it is nested more than {MAX_DEPTH} deep")
+    return copy
 
 
 def read_score(result: object, kind: Kind) -> Score:

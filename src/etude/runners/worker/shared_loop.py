@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from etude.runners.messages import Cancel, Done, Start
@@ -24,7 +24,9 @@ class _Owner:
     job_id: int
     episode_id: str
     threads: set[Future[Any]] = field(default_factory=set)
+    tasks: set[asyncio.Task[Any]] = field(default_factory=set)
     cancelled: Cancel | None = None
+    left_tasks: bool = False
 
 
 _owner: contextvars.ContextVar[_Owner | None] = contextvars.ContextVar("owner", default=None)
@@ -85,6 +87,8 @@ class SharedLoop:
         task = asyncio.Task(coroutine, loop=loop, **options)
         if owner := _owner.get():
             self._owners[task] = owner
+            owner.tasks.add(task)
+            task.add_done_callback(owner.tasks.discard)
         return task
 
     def _start(self, job: Start) -> None:
@@ -101,11 +105,17 @@ class SharedLoop:
             task.cancel()
 
     def _end(self, owner: _Owner, task: asyncio.Task[Done]) -> None:
+        # After the job's own task has ended, so that no clean-up of its children is cancelled twice.
+        if owner.cancelled and (tasks := [other for other in owner.tasks if not other.done()]):
+            owner.left_tasks = True
+            for other in tasks:
+                other.cancel()
+            asyncio.gather(*tasks, return_exceptions=True).add_done_callback(lambda _: self._end(owner, task))
+            return
         # A thread outlives the task that was cancelled while awaiting it. The job is not over until it ends.
         if owner.cancelled and (threads := [thread for thread in owner.threads.copy() if not thread.done()]):
             threads[0].add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._end, owner, task))
             return
         del self._running[owner.job_id]
-        self._finish(
-            Done(owner.job_id, error="The task was cancelled.") if task.cancelled() else task.result()
-        )
+        done = Done(owner.job_id, error="The task was cancelled.") if task.cancelled() else task.result()
+        self._finish(replace(done, left_tasks=owner.left_tasks))
