@@ -3,7 +3,7 @@ import socket
 import openai
 import pytest
 
-from etude import ConfigError, DataError
+from etude import ConfigError, DataError, RunError
 from etude.recipes.sql.agent import solve
 
 GOOD = "SELECT count(*) FROM pet"
@@ -87,3 +87,20 @@ def test_a_bad_task_fails_before_any_call_so_the_policy_is_not_blamed(model, tas
     with pytest.raises(DataError):
         model.run(solve, task | change, [GOOD])
     assert model.roles() == []
+
+
+def test_a_database_that_goes_missing_after_a_reply_is_left_to_the_scorer(model, task, database):
+    def replies():
+        database.unlink()
+        yield GOOD
+
+    assert model.run(solve, task, replies()) == GOOD
+    assert model.roles() == ["write"]
+
+
+def test_a_sandbox_that_keeps_dying_is_left_to_the_scorer(model, task, monkeypatch):
+    async def die(*args, **kwargs):
+        raise RunError("The process that runs SQL ended twice")
+
+    monkeypatch.setattr("etude.recipes.sql.agent.run_query_async", die)
+    assert model.run(solve, task, [GOOD]) == GOOD

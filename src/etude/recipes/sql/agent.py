@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from langgraph.graph import END, START, StateGraph
 
-from etude import LLM, DataError
+from etude import LLM, DataError, RunError
 from etude.recipes.sql.chat import chat
 from etude.recipes.sql.execution import QueryResult, run_query_async
 from etude.recipes.sql.options import Options, parse_options
@@ -28,6 +28,7 @@ class State(TypedDict, total=False):
     result: QueryResult
     review: str
     accepted: bool
+    stranded: bool
 
 
 async def write(state: State) -> State:
@@ -37,7 +38,11 @@ async def write(state: State) -> State:
 
 
 async def execute(state: State) -> State:
-    return {"result": await run_query_async(state["database"], state["query"], keep_rows=PREVIEW_ROWS)}
+    try:
+        return {"result": await run_query_async(state["database"], state["query"], keep_rows=PREVIEW_ROWS)}
+    except (DataError, RunError, OSError):
+        # The database or the machine failed, not the query. Raising would count against the model.
+        return {"stranded": True}
 
 
 async def check(state: State) -> State:
@@ -57,10 +62,15 @@ async def rewrite(state: State) -> State:
     return {"query": extract_query(reply), "turns": state["turns"] + 1}
 
 
-# The two routers are async because LangGraph would send a plain function to a thread.
+# The routers are async because LangGraph would send a plain function to a thread.
 async def after_query(state: State) -> Literal["go_on", "done"]:
     """The last query allowed is the answer whatever it does, so it is neither run nor checked."""
     return "go_on" if state["turns"] < state["options"].max_turns else "done"
+
+
+async def after_execute(state: State) -> Literal["go_on", "done"]:
+    """A query that could not be run is the answer: the scorer runs it, or leaves the episode unscored."""
+    return "done" if state.get("stranded") else "go_on"
 
 
 async def after_check(state: State) -> Literal["go_on", "done"]:
@@ -72,7 +82,7 @@ for node in (write, execute, check, rewrite):
     builder.add_node(node)
 builder.add_edge(START, "write")
 builder.add_conditional_edges("write", after_query, {"go_on": "execute", "done": END})
-builder.add_edge("execute", "check")
+builder.add_conditional_edges("execute", after_execute, {"go_on": "check", "done": END})
 builder.add_conditional_edges("check", after_check, {"go_on": "rewrite", "done": END})
 builder.add_conditional_edges("rewrite", after_query, {"go_on": "execute", "done": END})
 graph = builder.compile()

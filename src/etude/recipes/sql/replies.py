@@ -5,7 +5,18 @@ import sqlite3
 
 # A reply that ran out of tokens leaves its fence open.
 _FENCED = re.compile(r"```(?:(?:sqlite3?|sql)\b)?(.*?)(?:```|\Z)", re.DOTALL | re.IGNORECASE)
-_QUERY_START = re.compile(r"^[ \t]*(?:select|with)\b", re.IGNORECASE | re.MULTILINE)
+_NAME = r"""(?:\w+\b|"[^"]*"|'[^']*'|`[^`]*`|\[[^\]]*\])"""
+_GAP = r"(?:\s|--[^\n]*\n|/\*[^*]*\*/)*"
+# Prose starts with "With" too.
+_WITH = _GAP.join(
+    [
+        r"with\b",
+        rf"(?:recursive\b{_GAP})?{_NAME}",
+        rf"(?:\([^()]*\){_GAP})?as",
+        r"(?:(?:not\s+)?materialized\s*)?\(",
+    ]
+)
+_QUERY_START = re.compile(rf"^[ \t]*(?:select\b|{_WITH})", re.IGNORECASE | re.MULTILINE)
 _YES = re.compile(r"\W*yes\b", re.IGNORECASE)
 
 
