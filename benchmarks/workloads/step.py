@@ -28,8 +28,8 @@ class Shape:
 SHAPES = {"cuda": Shape(32, 4, 800, 64), "cpu": Shape(2, 8, 256, 24)}
 
 
-def project(arguments, shape, name="project", agent="single_turn.py", steps=16):
-    model = model_for(arguments)
+def project(arguments, shape, name="project", agent="single_turn.py", steps=16, small=False):
+    model = model_for(arguments, small)
     prompts = exact_prompts(model, shape.tasks * steps, shape.prompt_tokens)
     tasks = [{"prompt": prompt} for prompt in prompts]
     return write_project(arguments.scratch / name, model, arguments.device, tasks, agent), prompts

@@ -8,8 +8,9 @@ _MAX_STALENESS = 6
 
 
 def run(arguments):
+    """On a CPU a two-layer model stands in for a fast device, or computing would hide the waits."""
     shape = SHAPES["cuda"] if arguments.device == "cuda" else Shape(32, 4, 12, 2)
-    config, _ = project(arguments, shape, agent="slow_tools.py", steps=48)
+    config, _ = project(arguments, shape, agent="slow_tools.py", steps=48, small=True)
     overrides = shape.overrides | {"agent.options.group_size": shape.group_size, "agent.concurrency": 1024}
     # The warm-up outlasts the first stragglers, so that the timed steps carry their full share of them.
     steady = {"steps": arguments.steps or 12, "warm_up": 24}

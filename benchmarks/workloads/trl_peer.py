@@ -7,7 +7,7 @@ import zlib
 
 _WARM_UP = 2
 
-# The fastest that were found. `--peer KEY=JSON` tries others.
+# `--peer KEY=JSON` changes any of these.
 SETTINGS = {
     "cuda": {"per_device_train_batch_size": 16, "bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}},
     "cpu": {"per_device_train_batch_size": 4, "bf16": False, "use_cpu": True},
