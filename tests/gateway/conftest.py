@@ -2,12 +2,11 @@ import asyncio
 import inspect
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
-from pathlib import Path
 
 import aiohttp
 import pytest
 from openai import AsyncOpenAI
+from support import models
 from support.models import tiny_tokenizer
 from support.samplers import ScriptedSampler
 
@@ -63,7 +62,7 @@ def tokenizer():
 
 @pytest.fixture(scope="session")
 def qwen3_template():
-    return (Path(find_spec("trl").origin).parent / "chat_templates" / "qwen3.jinja").read_text()
+    return models.qwen3_template()
 
 
 @pytest.fixture(scope="session")
