@@ -1,5 +1,6 @@
 """The same layers as `decoder.TorchDecoder`, on the same parameters, in four products and a few kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class _Alias(torch.autograd.Function):
 class _Stack:
     """Moves parameters into one tensor. They stay the model's parameters, as views of it."""
 
-    def __init__(self, parts: list[Tensor]) -> None:
+    def __init__(self, parts: Sequence[Tensor]) -> None:
         self._parts = parts
         self._whole = torch.cat([part.data for part in parts])
         for part, view in zip(parts, self._whole.split([len(part) for part in parts]), strict=True):
