@@ -18,6 +18,8 @@ class PlainSampler(EmbeddedSampler):
         self._model = model
         accepted = inspect.signature(model.forward).parameters
         self._last_logits_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        # Releases of transformers name it differently, and a model silently ignores a name it does not know.
+        self._cache_name = next((name for name in ("cache", "past_key_values") if name in accepted), "")
         self._cached: dict[Sequence, Any] = {}
 
     def forget_cache(self) -> None:
@@ -31,14 +33,14 @@ class PlainSampler(EmbeddedSampler):
 
     def _extend(self) -> list[Sequence]:
         sequence = next(iter(self._sequences.values()))
-        # A model that returns no `past_key_values` reads the whole sequence again for each token.
+        # A model that returns no cache reads the whole sequence again for each token.
         past = self._cached.get(sequence)
         ids = torch.tensor(
             [sequence.tokens if past is None else sequence.tokens[-1:]], device=self._model.device
         )
-        resumed = {} if past is None else {"past_key_values": past}
+        resumed = {} if past is None else {self._cache_name: past}
         output = self._model(input_ids=ids, use_cache=True, **resumed, **self._last_logits_only)
-        self._cached[sequence] = getattr(output, "past_key_values", None)
+        self._cached[sequence] = getattr(output, self._cache_name, None)
         self._append(
             sequence, *draw(output.logits[:, -1], [sequence.request.temperature], [sequence.next_seed])
         )
