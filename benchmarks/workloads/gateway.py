@@ -61,9 +61,9 @@ async def _load(targets, shared_bytes, group_size):
     }
 
 
-def _measure(serve, *settings, shared_bytes=SHARED_BYTES, group_size=GROUP_SIZE):
+def _measure(serve, *settings, agents=AGENTS, shared_bytes=SHARED_BYTES, group_size=GROUP_SIZE):
     ours, theirs = multiprocessing.Pipe()
-    server = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs, AGENTS, *settings))
+    server = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs, agents, *settings))
     server.start()
     theirs.close()
     try:
@@ -84,8 +84,9 @@ def run(arguments):
             raise SystemExit(
                 """Give Agent Lightning 1.0's server, --peer 'agl_server="PATH"', or --no-peer."""
             )
-        peer = _measure(
-            gateway_servers.serve_agent_lightning, arguments.peer["agl_server"], arguments.scratch
-        )
+        server = (gateway_servers.serve_agent_lightning, arguments.peer["agl_server"], arguments.scratch)
+        peer = _measure(*server)
         result |= {"peer": peer, "peer_s": 1 / peer["calls_per_s"]}
+        # It slows down as agents are added, so its rate under a light load is shown too.
+        result["peer_with_16_agents"] = _measure(*server, agents=16)
     return result
