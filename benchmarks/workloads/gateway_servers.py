@@ -40,6 +40,7 @@ def serve_etude(pipe, agents):
         pipe.send([(f"{gateway.base_url}/chat/completions", session.key) for session in sessions])
         await _until_closed(pipe)
         await gateway.stop()
+        gc.unfreeze()
 
     asyncio.run(serve())
 
