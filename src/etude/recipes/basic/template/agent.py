@@ -1,4 +1,4 @@
-"""An agent that learns to answer sums with the number alone. Any OpenAI-style client would do here."""
+"""An agent that learns to answer sums rightly and briefly. Any OpenAI-style client would do here."""
 
 from typing import Any
 
@@ -18,5 +18,6 @@ async def solve(task: dict[str, Any], llm: etude.LLM) -> str:
 
 def score(task: dict[str, Any], answer: str) -> dict[str, float]:
     right = answer.strip().rstrip(".").split()[-1:] == [task["answer"]]
-    alone = answer.strip() == task["answer"]
-    return {"reward": (right + alone) / 2, "right": right}
+    # A graded reward tells apart replies that a pass or fail would tie, which is what GRPO learns from.
+    brevity = len(task["answer"]) / max(len(answer), len(task["answer"]))
+    return {"reward": right * (1 + brevity) / 2, "right": right}
