@@ -32,7 +32,9 @@ TYPERS_OWN = ("install_completion", "show_completion")
 SQL_NAMES = [  # those that docs/sql.md calls public
     "agent.solve",
     *("execution_match", "chat.chat", "execution.QueryResult", "execution.run_query_async"),
-    *("options.Options", "options.parse_options", "schema.describe_schema", "scorer.score"),
+    *("execution.SqlDialect", "execution.dialect_of"),
+    *("options.Options", "options.SqlOptions", "options.parse_options", "schema.describe_schema"),
+    *("scorer.score", "scorer.score_bird"),
     *("prompts.describe", "prompts.find_advice"),
     *("prompts.PREVIEW_ROWS", "prompts.write_prompt", "prompts.check_prompt", "prompts.rewrite_prompt"),
     *("replies.approves", "replies.extract_query", "replies.without_thinking"),
@@ -40,11 +42,13 @@ SQL_NAMES = [  # those that docs/sql.md calls public
 OTHER_NAMES = [  # those that other pages tell users to name or import
     *("etude.recipes.tools.ToolAgent", "etude.recipes.gym.play", "etude.judge.score"),
     *("etude.peers.verl.solve", "etude.peers.verl.score"),
+    *("etude.recipes.math.calculate", "etude.recipes.math.final_number"),
+    *("etude.recipes.code.repair", "etude.recipes.code.score"),
 ]
 
 
 def describe_python(name, value):
-    if not callable(value):
+    if not callable(value) or get_origin(value) is Literal:
         yield f"{name}: constant"
     elif isinstance(value, type) and issubclass(value, Exception):
         yield f"{name}: exit code {value.exit_code}"
@@ -133,6 +137,10 @@ async def served_routes():
 def describe():
     values = {f"etude.{name}": getattr(etude, name) for name in etude.__all__}
     values["etude.EpisodeView.calls[]"] = CallView
+    del values["etude.Workspace"]  # users never make one
+    values |= {
+        f"etude.Workspace.{name}": getattr(etude.Workspace, name) for name in ("path", "run", "run_async")
+    }
     for name in [*(f"etude.recipes.sql.{name}" for name in SQL_NAMES), *OTHER_NAMES]:
         module, _, attribute = name.rpartition(".")
         values[name] = getattr(importlib.import_module(module), attribute)
@@ -149,9 +157,13 @@ def read_pinned():
 
 
 def breaks(pinned, current):
-    """What was required may become optional. What is added to something old must be optional."""
+    """What was required may become optional. What is added to something old must be optional.
+
+    What accepts text accepts a path.
+    """
     owners = {fact.partition(": ")[0] for fact in pinned}
-    lost = [fact for fact in pinned if fact not in current and not fact.endswith(REQUIRED)]
+    as_paths = [fact.removesuffix("str") + "Path" for fact in current if fact.endswith(": accepts str")]
+    lost = [fact for fact in pinned if fact not in current + as_paths and not fact.endswith(REQUIRED)]
     demanded = [fact for fact in current if fact.endswith(REQUIRED) and fact not in pinned]
     return [f"gone or changed: {fact}" for fact in lost] + [
         f"new: {fact}" for fact in demanded if fact.rpartition(" > ")[0] in owners

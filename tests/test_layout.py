@@ -12,9 +12,9 @@ import etude
 SOURCE = Path(etude.__file__).parent
 # Each may import only those before it. `__init__` is `etude` itself.
 ORDER = [
-    *("errors", "records", "data", "config", "processes", "store", "model", "sampler", "learner", "gateway"),
-    *("rollout", "runtime", "training", "dashboard", "api", "__init__", "judge", "recipes", "peers", "cli"),
-    "__main__",
+    *("errors", "trie", "records", "data", "config", "processes", "store", "model", "sampler", "learner"),
+    *("gateway", "rollout", "runtime", "training", "dashboard", "api", "__init__", "judge", "recipes"),
+    *("peers", "cli", "__main__"),
 ]
 PACKAGES = {path.parent.name for path in SOURCE.glob("*/__init__.py")}
 
@@ -40,7 +40,7 @@ def imports_by_part():
 def test_the_public_names():
     assert set(etude.__all__) == {
         *("train", "evaluate", "read_tasks"),
-        *("LLM", "EpisodeView", "Evaluation", "TrainResult"),
+        *("LLM", "EpisodeView", "Evaluation", "TrainResult", "Workspace", "CommandResult"),
         *("EtudeError", "ConfigError", "DataError", "RunError"),
     }
 
@@ -59,11 +59,10 @@ def test_there_are_few_packages_and_the_tests_mirror_them():
 
 
 def test_no_two_classes_share_a_name():
-    """Each recipe is a program of its own, and has its own `Options`."""
     homes = defaultdict(list)
     for path in SOURCE.rglob("*.py"):
         for node in ast.parse(path.read_text(encoding="utf-8")).body:
-            if isinstance(node, ast.ClassDef) and node.name != "Options" and node.name[0] != "_":
+            if isinstance(node, ast.ClassDef) and node.name[0] != "_":
                 homes[node.name].append(str(path.relative_to(SOURCE)))
     assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
 

@@ -47,3 +47,8 @@ def test_every_import_path_that_users_are_shown_or_given_is_pinned():
 def test_only_a_change_that_could_break_a_caller_is_refused(later, allowed):
     released = list(describe_python("train", lambda config, steps=1, *, seed=0: None))
     assert (not breaks(released, list(describe_python("train", later)))) == allowed
+
+
+def test_a_path_may_become_text_but_text_may_not_become_a_path():
+    path, text = ["etude run > --file: accepts Path"], ["etude run > --file: accepts str"]
+    assert not breaks(path, text) and breaks(text, path)

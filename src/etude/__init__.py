@@ -3,10 +3,11 @@
 from etude.api import evaluate, train
 from etude.data import read_tasks
 from etude.errors import ConfigError, DataError, EtudeError, RunError
-from etude.records import LLM, EpisodeView, Evaluation, TrainResult
+from etude.records import LLM, CommandResult, EpisodeView, Evaluation, TrainResult, Workspace
 
 __all__ = [
     "LLM",
+    "CommandResult",
     "ConfigError",
     "DataError",
     "EpisodeView",
@@ -14,6 +15,7 @@ __all__ = [
     "Evaluation",
     "RunError",
     "TrainResult",
+    "Workspace",
     "evaluate",
     "read_tasks",
     "train",

@@ -1,20 +1,47 @@
 """The nouns that Etude's parts hand to each other."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
+
+from etude.trie import SharedSequence
 
 Task = dict[str, Any]
 Message = dict[str, Any]
+PromptIds = list[int] | SharedSequence[int]
+Command = str | Sequence[str | Path]
 Split = Literal["train", "val"]
 Outcome = Literal["scored", "failed", "unscored"]
 FinishReason = Literal["stop", "length"]
 Stage = Literal["untrained", "warm_start", "rl"]
 # Named values that go from the sampler to the learner with a call, packed token after token.
-TokenValues = dict[str, bytes]
+# Each is bytes, but a call's routing is a `SharedSequence` of them.
+TokenValues = dict[str, Any]
 ROUTING = "routing"  # the experts that each token took, from the prompt's first token on
 MASKS = "masks"  # the tokens that a grammar allowed in place of each sampled one
+TEACHER_LOGPROBS = "teacher_logprobs"  # as float32, from a teacher's server
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    """How a command in a workspace ended. `exit_code` is as a shell gives it, and 124 after a time-out."""
+
+    stdout: str
+    stderr: str
+    exit_code: int
+
+
+class Workspace(Protocol):
+    """One attempt's folder. A command is a line for `sh -c`, or a list of arguments, and starts in `path`."""
+
+    @property
+    def path(self) -> Path: ...
+
+    def run(self, command: Command, timeout_s: float | None = None) -> CommandResult: ...
+
+    async def run_async(self, command: Command, timeout_s: float | None = None) -> CommandResult: ...
 
 
 @dataclass(frozen=True)
@@ -27,6 +54,7 @@ class LLM:
     services: dict[str, str] = field(default_factory=dict)
     split: Split = "train"
     episode_id: str = ""
+    workspace: Workspace | None = None  # if the config has [workspace]
 
 
 @dataclass(frozen=True)
@@ -42,18 +70,30 @@ class EpisodeSpec:
     max_tokens: int
 
 
+class PromptImage(NamedTuple):
+    """An image, and where it stands in a prompt: from its first image token to its last."""
+
+    digest: str
+    url: str
+    start: int
+    stop: int
+
+
 @dataclass
 class Call:
-    """One model request and its reply. The token fields are empty for an outside endpoint."""
+    """One model request and its reply. The token fields are empty for an outside endpoint.
+
+    An episode's calls hold what they repeat only once, so `messages` and `prompt_ids` are `SharedSequence`s.
+    """
 
     id: str
     role: str
-    messages: list[Message]
+    messages: Sequence[Message]
     reply: str
     finish_reason: FinishReason
     temperature: float
     max_tokens: int
-    prompt_ids: list[int] = field(default_factory=list)
+    prompt_ids: PromptIds = field(default_factory=list)
     completion_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)  # the weights that sampled each token
@@ -61,6 +101,9 @@ class Call:
     tools: list[dict[str, Any]] = field(default_factory=list)
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     reasoning: str = ""
+    content: str | None = None  # the text that the agent was given, if that is not the whole reply
+    instruction: str = ""  # what the gateway adds to the system message, for a schema
+    prefilled: bool = False  # the reply continues the last message
     aborted: bool = False  # its stream was cut, so the agent never had the whole reply
     trainable: bool = True  # false if it was aborted, or the agent's settings leave it out
     # The calls that answer one request share a turn.
@@ -68,6 +111,7 @@ class Call:
     choice: int = 0
     reward: float = 0.0  # its own, on top of the episode's
     advantage: float | None = None  # None if it was not trained
+    images: tuple[PromptImage, ...] = field(default=(), repr=False)
     token_values: TokenValues = field(default_factory=dict, repr=False, compare=False)  # not in the run's log
 
 
@@ -148,12 +192,31 @@ class EpisodeView:
     calls: list[CallView]
 
 
-def view_of(episode: Episode) -> EpisodeView:
-    calls = [
-        CallView(call.id, call.role, call.messages, call.reply, call.tool_calls, call.reasoning)
-        for call in episode.calls
-    ]
-    return EpisodeView(episode.episode_id, episode.split, calls)
+@dataclass(frozen=True)
+class PackedView:
+    """Is pickled with each message once, and unpickled as the episode's `EpisodeView`."""
+
+    episode: Episode
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        calls = [
+            (call.id, call.role, call.messages, call.reply, call.tool_calls, call.reasoning)
+            for call in self.episode.calls
+        ]
+        return _unpack_view, (self.episode.episode_id, self.episode.split, calls)
+
+
+def _unpack_view(episode_id: str, split: Split, calls: list[tuple[Any, ...]]) -> EpisodeView:
+    """A scorer may change one call's messages, and no other call's must change with them."""
+    views = [CallView(id, role, _copy(list(messages)), *reply) for id, role, messages, *reply in calls]
+    return EpisodeView(episode_id, split, views)
+
+
+def _copy(value: Any) -> Any:
+    """Several times as fast as `deepcopy`. Like that, it copies no text."""
+    if isinstance(value, dict):
+        return {key: item if isinstance(item, str) else _copy(item) for key, item in value.items()}
+    return [_copy(item) for item in value] if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)
@@ -167,3 +230,4 @@ class ModelInfo:
     end_ids: tuple[int, ...] = ()  # from the generation config
     reason: str = ""  # why it takes that path
     trained: str = ""  # which of its weights are trained
+    why_no_speculation: str = ""

@@ -213,3 +213,14 @@ def test_a_link_to_a_data_file_keeps_its_extension(tmp_path):
         (tmp_path / name).symlink_to("blob")
     config = load(tmp_path)
     assert [path.name for path in (config.data.train, config.data.val, config.warm_start.data)] == names
+
+
+def test_speculate_is_auto_or_a_boolean_and_true_needs_the_embedded_sampler(tmp_path):
+    values = [
+        load(tmp_path, f"sampling.speculate={text}").sampling.speculate for text in ("auto", "true", "False")
+    ]
+    assert values == ["auto", True, False]
+    assert 'found 1. Write "auto", or true or false' in problems(tmp_path, "sampling.speculate=1")[-1]
+    remote = ["sampler.engine=vllm", 'sampler.urls=["http://127.0.0.1:1"]']
+    assert load(tmp_path, *remote).sampling.speculate == "auto"
+    assert "cannot speculate on vllm" in problems(tmp_path, *remote, "sampling.speculate=true")[-1]

@@ -38,6 +38,31 @@ def random_forest(reference, seed, count, length=40):
             (text(length), text(12)),
         ]
         calls.append(rng.choice(options))
+    return _scored(reference, calls, rng)
+
+
+def conversations(reference, count, turns):
+    """Episodes of one task. Every other reply comes back in the next prompt as it was sampled."""
+    rng = random.Random(0)
+
+    def text(length):
+        return rng.choices(range(VOCAB_SIZE), k=length)
+
+    task, calls = text(11), []
+    for _ in range(count):
+        prompt = task
+        for turn in range(turns):
+            calls.append((prompt, reply := text(4)))
+            prompt = prompt + (reply if turn % 2 else text(2)) + text(4)
+    return _scored(reference, calls, rng)
+
+
+def distinct_tokens(examples):
+    rows = [tuple(e.prompt_ids + e.completion_ids[:-1]) for e in examples]
+    return len({row[: end + 1] for row in rows for end in range(len(row))})
+
+
+def _scored(reference, calls, rng):
     with torch.no_grad():
         return [
             Example(

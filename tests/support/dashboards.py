@@ -15,12 +15,15 @@ from etude.dashboard.server import serving
 from etude.records import Call, Episode, Evaluation
 from etude.store.run_folder import RunFolder
 from etude.store.validations import Validation
+from support.images import as_url, image_file, image_part, text_part
 
 FORMAT_1 = Path(__file__).parents[1] / "store" / "format-1"
 TOKENIZER_FILE = FORMAT_1 / "model" / "tokenizer.json"
 TOKENIZER = Tokenizer.from_file(str(TOKENIZER_FILE))
 MARKUP = '</script><script>window.ran=1</script><img src=x onerror="window.ran=1"><!-- ${x} &amp;'
 VALIDATIONS = {("untrained", 0): [0, 0, 1], ("warm_start", 0): [0, 1, 1], ("rl", 3): [1, 1, 0]}
+IMAGE_FILES = [image_file(0, (400, 300)), image_file(1, (31, 20), "WEBP"), image_file(2, (32, 20), "GIF")]
+SVG = as_url(b"<svg/>", "image/svg+xml")
 
 
 def make_call(role, messages, reply, **fields):
@@ -82,6 +85,20 @@ def write_run(path, lr=0.001):
     for step in (1, 2, 3):
         row = {"step": step, "reward_mean": step / 4, "entropy": 1 / step, "kl": None, "no_signal_share": 1.0}
         folder.metrics.append(row | {"scores": {MARKUP: step}, "step_s": 4, "sample_s": 3, "learn_s": 1})
+    return path
+
+
+def write_run_with_images(path):
+    folder = RunFolder(path)
+    folder.checkpoints.folder.mkdir(parents=True)
+    folder.rewind(None, {}, {})
+    chart, screen, drawn = map(as_url, IMAGE_FILES)
+    group = make_group("train-1", [image_part(chart), text_part("Which bar?")], [0, 1])
+    for episode in group:
+        episode.task, episode.answer = {"image": chart, "logo": SVG}, {"drawn": drawn}
+        episode.calls[1].messages[-1]["content"] = [text_part("Zoomed"), image_part(screen)]
+    folder.episodes.put(1, "train", "rl", group)
+    folder.metrics.append({"step": 1, "reward_mean": 0.5})
     return path
 
 

@@ -152,6 +152,8 @@ OTHERS = {
     "deepseek_v3": ("deepseek_v3", _LATENT, None),
 }
 FAMILIES = NAMED | OTHERS
+# Its text model is a plain Llama, so only tests of images take it.
+_SMOLVLM = {"smolvlm": ("idefics3", {"model_type": "llama"}, _VISION | {"image_size": 8, "patch_size": 2})}
 MIXTURES = ["gpt_oss", "qwen3_next", "qwen3_moe", "qwen3_5_moe", "deepseek_v3"]
 # The heads of Gemma 4 E2B, gpt-oss and Qwen3.5-4B, which need other blocks in the kernels.
 REAL_HEADS = {
@@ -174,11 +176,11 @@ REAL_HEADS = {
 }
 
 
-def tiny_family(name, seed=0, **overrides):
-    """In the class that the hub's checkpoints of that family have."""
+def tiny_family(name, seed=0, outer=(), tower=(), **overrides):
+    """In the class that the hub's checkpoints of that family have. `overrides` are the text model's."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    model_type, text, vision = FAMILIES[name]
+    model_type, text, vision = (FAMILIES | _SMOLVLM)[name]
     text = _TEXT | text | overrides
     attention = (
         {"attn_implementation": text.pop("attn_implementation")} if "attn_implementation" in text else {}
@@ -186,7 +188,11 @@ def tiny_family(name, seed=0, **overrides):
     torch.manual_seed(seed)
     if vision:
         config = AutoConfig.for_model(
-            model_type, text_config=text, vision_config=dict(vision), eos_token_id=END_ID
+            model_type,
+            text_config=text,
+            vision_config=vision | dict(tower),
+            eos_token_id=END_ID,
+            **dict(outer),
         )
         model = AutoModelForImageTextToText.from_config(config)
     else:
@@ -199,6 +205,8 @@ def tiny_family(name, seed=0, **overrides):
                 parameter.copy_(torch.linspace(-5, -1, len(parameter)))
             elif name == "gemma4" and key.endswith("q_norm.weight"):  # nothing else scales its scores
                 parameter.normal_(1, 0.1).mul_(len(parameter) ** -0.5)
+            elif key.endswith("mm_input_projection_weight"):  # zero at first, so every image would look alike
+                parameter.normal_(std=0.2)
             elif parameter.ndim == 1 or key.endswith("_bias"):
                 parameter.add_(0.1 * torch.randn_like(parameter))
             elif "embed_tokens" in key or "conv1d" in key:

@@ -36,6 +36,11 @@ def solve(task, llm):
     return chat(llm, "final", messages)
 
 
+def look(task, llm):
+    image = {"type": "image_url", "image_url": {"url": task["image"]}}
+    return chat(llm, "look", [{"role": "user", "content": [image, {"type": "text", "text": "What?"}]}])
+
+
 def score(task, answer):
     letters = sum(character in "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ" for character in answer)
     return {"reward": min(1, letters / 4), "length": len(answer)}

@@ -15,6 +15,7 @@ from etude.model.tracing import trace
 from etude.records import ROUTING
 from support.families import FAMILIES, tiny_family
 from support.models import tiny_model
+from support.triton_interpreter import speed_up_interpreter
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Backend:
         """A policy, its decoder, and a float32 copy on the CPU that Etude has not touched."""
         model = (tiny_family if model_type in FAMILIES else tiny_model)(model_type, **overrides)
         prepare(model)
+        return self.take(model)
+
+    def take(self, model):
         for parameter in model.parameters():
             parameter.data = parameter.data.to(self.dtype).float()
         reference = copy.deepcopy(model)
@@ -39,7 +43,11 @@ class Backend:
         if self.device == "cpu" and torch.cuda.is_available():
             pytest.skip("the kernels run on the GPU here, not in Triton's interpreter")
         from etude.model.fused import kernel_decoder
+        from etude.model.kernels import paged_attention
 
+        if self.device == "cpu":  # the interpreter runs the programs one after another
+            paged_attention.MAX_SPLITS = 2
+            speed_up_interpreter()
         return policy, kernel_decoder(model, trace(model)), reference
 
 

@@ -5,11 +5,13 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
 
 from etude.store.run_folder import RunFolder
+from support.fork_server import start_etude
 
 CONFIG = """
 run_dir = "run"
@@ -47,6 +49,19 @@ def etude(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 
+def forked_etude(*arguments, cwd=None):
+    """As `etude`, with the slow imports already done. Each command also has a test that starts it cold."""
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = start_etude(arguments, stdout, stderr, cwd)
+        try:
+            code = process.wait(300)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, code, stdout.read(), stderr.read())
+
+
 def descendants(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).children(recursive=True)
@@ -79,8 +94,12 @@ class Project:
     def training(self, *overrides, prefix=()):
         """A running `etude train`, whose output goes to `output`."""
         with (self.folder / "output.txt").open("w") as output:
-            command = [*prefix, sys.executable, "-m", "etude", "train", str(self.config), *overrides]
-            process = subprocess.Popen(command, stdout=output, stderr=output)
+            arguments = ["train", str(self.config), *overrides]
+            if prefix:
+                command = [*prefix, sys.executable, "-m", "etude", *arguments]
+                process = subprocess.Popen(command, stdout=output, stderr=output)
+            else:
+                process = start_etude(arguments, output, output)
         try:
             yield process
         finally:

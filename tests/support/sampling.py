@@ -9,10 +9,10 @@ from etude.sampler.embedded.paged import PagedSampler
 from etude.sampler.embedded.scheduler import SchedulerLimits
 from etude.sampler.protocol import SampleRequest
 from support.models import END_ID, VOCAB_SIZE
-from support.policies import plain_logprobs, routed_as
+from support.policies import INTERPRETED, plain_logprobs, routed_as
 
 
-def make_sampler(decoder, tokens=8192, prefill_tokens=256, end_ids=(END_ID,), state_slots=64):
+def make_sampler(decoder, tokens=8192, prefill_tokens=256, end_ids=(END_ID,), state_slots=64, widths=(1,)):
     page_size, steps = (16, 4) if decoder.uses_kernels else (4, 1)
     return PagedSampler(
         decoder,
@@ -26,7 +26,15 @@ def make_sampler(decoder, tokens=8192, prefill_tokens=256, end_ids=(END_ID,), st
             steps,
             state_slots * bool(decoder.architecture.recurrent),
         ),
+        widths,
     )
+
+
+def pad_little(monkeypatch, backend, rows):
+    """The interpreter is as slow on padding as on tokens. Other tests keep the real sizes."""
+    if backend is INTERPRETED:
+        monkeypatch.setattr("etude.sampler.embedded.kernel_runner._DECODE_SIZES", (rows,))
+        monkeypatch.setattr("etude.sampler.embedded.kernel_runner._PREFILL_SIZES", (16,))
 
 
 def related_requests(seed, count, longest=70, max_tokens=12):

@@ -36,6 +36,11 @@ async def picture() -> Image:
 
 
 @server.tool()
+async def pages() -> list[str | Image]:
+    return ["first", Image(data=b"one", format="png"), "second", Image(data=b"two", format="jpeg")]
+
+
+@server.tool()
 async def hang() -> str:
     await asyncio.Event().wait()
 

@@ -4,12 +4,11 @@ import contextlib
 import json
 import os
 import re
-import subprocess
-import sys
 
 import httpx
 
 from etude.store.run_folder import RunFolder
+from support.fork_server import start_etude
 from support.processes import wait_until
 
 ADMIN_KEY = "the-admin-key"
@@ -39,10 +38,9 @@ class Server:
 
     @contextlib.contextmanager
     def running(self, *arguments, admin_key=ADMIN_KEY):
-        command = [sys.executable, "-m", "etude", "serve", str(self.config), *arguments]
         environment = os.environ | {"ETUDE_ADMIN_KEY": admin_key}
         with (self.folder / "output.txt").open("w") as output:
-            self.process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+            self.process = start_etude(["serve", self.config, *arguments], output, output, env=environment)
         try:
             self.wait_for("Ready for agents")
             self.url = re.search(r"^URL: (\S+)", self.output, re.MULTILINE)[1]

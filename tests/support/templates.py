@@ -14,6 +14,7 @@ _TRL = importlib.util.find_spec("trl")  # found without importing it, which is s
 _FOLDER = Path(_TRL.origin).parent / "chat_templates" if _TRL else None
 _TOKEN = re.compile(
     r"<\|[\w\"]+\|?>|<\w+\|>|<\uff5c[\w▁]+\uff5c>|\[/?(?:INST|THINK|ARGS|TOOL_[A-Z]+)\]|</?assistant>"
+    r"|<(?:function|param)(?= name=)|</param>|(?<=</param>)</function>"  # MiniCPM's
 )
 # Lists tools, and writes calls in a format of its own.
 UNKNOWN_CALLS = (

@@ -15,6 +15,8 @@ class DataSettings(Section):
     """Validation tasks, named in the same way."""
     hidden: list[str] = []
     """Task fields that the scorer sees and the agent does not."""
+    images: list[str] = []
+    """Task fields that name image files, relative to the task file. Agents get each as a `data:` URL."""
 
 
 class AgentSettings(Section):

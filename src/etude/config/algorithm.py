@@ -35,6 +35,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "updates_per_step": 4,
     },
     "ppo": {"advantage": "gae", "group_size": 1, "dual_clip": 3.0, "updates_per_step": 4},
+    "distill": {"advantage": "zero"},
 }
 
 
@@ -55,14 +56,16 @@ def _built_in_or_own(*names: str) -> AfterValidator:
 
 
 class AlgorithmSettings(Section):
-    algorithm: Literal["grpo", "dr_grpo", "rloo", "gspo", "reinforce", "dapo", "ppo"] = "grpo"
+    algorithm: Literal["grpo", "dr_grpo", "rloo", "gspo", "reinforce", "dapo", "ppo", "distill"] = "grpo"
     """A [preset](algorithms.md), which changes the defaults below."""
     tasks_per_step: int = Field(32, ge=1)
     """Groups in one step."""
     group_size: int = Field(4, ge=1)
     """Episodes of each task."""
-    advantage: Annotated[str, _built_in_or_own(*GROUP_BASELINES, "batch", "running", "gae")] = "group_std"
-    """`group_std`, `group_mean`, `leave_one_out`, `batch`, `running`, `gae` or `file.py:function`."""
+    advantage: Annotated[str, _built_in_or_own(*GROUP_BASELINES, "batch", "running", "gae", "zero")] = (
+        "group_std"
+    )
+    """`group_std`, `group_mean`, `leave_one_out`, `batch`, `running`, `gae`, `zero` or `file.py:function`."""
     loss: Annotated[str, _built_in_or_own("clipped", "gspo")] = "clipped"
     """`clipped`, `gspo` or `file.py:function`."""
     aggregation: Aggregation = "token-mean"
@@ -110,6 +113,10 @@ class AlgorithmSettings(Section):
     def has_critic(self) -> bool:
         return self.advantage == "gae"
 
+    @property
+    def uses_rewards(self) -> bool:
+        return self.advantage != "zero"
+
     @model_validator(mode="wrap")
     @classmethod
     def _apply_preset(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
@@ -129,6 +136,9 @@ class AlgorithmSettings(Section):
     def _ignored(self) -> Iterator[tuple[str, str]]:
         if not self.has_critic:
             yield from ((name, 'set algorithm = "ppo"') for name in ("gae_lambda", "critic_lr", "value_clip"))
+        if not self.uses_rewards:
+            rewarded = "choose an algorithm that uses rewards"
+            yield from ((name, rewarded) for name in ("discount", "overlong_penalty"))
         if not self.kl_coef:
             yield "kl_estimator", "set kl_coef"
         if not self.overlong_penalty:
@@ -146,6 +156,8 @@ class AlgorithmSettings(Section):
                 f"{self.algorithm.upper()} compares the episodes of a group; set group_size to 2 or more, "
                 'or use algorithm = "reinforce" or "ppo" with its own advantage'
             )
+        if self.max_refills and not self.uses_rewards:
+            yield "dynamic sampling chooses groups by their rewards, which are not used; set max_refills = 0"
         if self.group_size < 2 and self.max_refills:
             yield "dynamic sampling would drop every group of one; raise group_size, or set max_refills = 0"
         if self.advantage == "batch" and self.episodes_per_step < 2:

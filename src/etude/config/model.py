@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from etude.config.base import ConfigPath, Section, resolve
 from etude.errors import ConfigError
@@ -14,8 +14,11 @@ def _resolve_model(name: str, info: ValidationInfo) -> str:
     return str(folder) if folder.exists() or name.startswith((".", "/", "~")) else name
 
 
+ModelName = Annotated[str, Field(min_length=1), AfterValidator(_resolve_model)]
+
+
 class ModelSettings(Section):
-    path: Annotated[str, Field(min_length=1), AfterValidator(_resolve_model)]
+    path: ModelName
     """A Hugging Face model name, or a folder."""
     revision: str = Field("main", min_length=1)
     """The branch, tag or commit of a Hugging Face model."""
@@ -25,6 +28,8 @@ class ModelSettings(Section):
     """A jinja file to use in place of the model's chat template. Checkpoints and exports get it."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
+    image_kwargs: dict[str, Any] = {}
+    """Arguments for the model's image processor, such as `do_image_splitting`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes an NVIDIA GPU if there is one."""
     max_context: int | None = Field(None, ge=2)
@@ -68,8 +73,16 @@ class InferenceConfig(Section):
     model: ModelSettings
 
 
+def _check_speculate(value: object) -> object:
+    if value != "auto" and not isinstance(value, bool):
+        raise ValueError(f'found {repr(value)[:60]}. Write "auto", or true or false without quotes')
+    return value
+
+
 class SamplingSettings(Section):
     temperature: float = Field(1.0, gt=0)
     """Temperature of training episodes."""
     max_tokens: int = Field(512, ge=1)
     """Most tokens in one reply. An agent may ask for fewer."""
+    speculate: Annotated[Literal[True, False, "auto"], BeforeValidator(_check_speculate)] = "auto"
+    """Check several guessed tokens in each pass; `"auto"` does so where it pays. No sample changes."""

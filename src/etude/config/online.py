@@ -29,7 +29,7 @@ class OnlineConfig(Config):
             return given
         preset = PRESETS.get(str(given.get("algorithm")), {})
         defaults: dict[str, Any] = {"max_refills": 0}
-        if preset.get("advantage") != "gae":
+        if preset.get("advantage") not in ("gae", "zero"):
             is_alone = given.get("tasks_per_step") == (preset | given).get("group_size") == 1
             defaults["advantage"] = "running" if is_alone else "batch"
         return defaults | given
@@ -51,4 +51,9 @@ class OnlineConfig(Config):
         if (self.data.val or self.agent_services) and not self.agent.kinds:
             setting = "data.val" if self.data.val else "[[services]]"
             raise ValueError(f"{setting} needs an agent for Etude to run; set agent.function, or remove it")
+        if self.workspace and not self.data.val:
+            raise ValueError(
+                "[workspace] is for episodes that Etude runs, which online are only those of data.val; "
+                "remove it, and let each outside agent make its own folder"
+            )
         return self

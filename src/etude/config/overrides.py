@@ -16,6 +16,7 @@ _ALTERNATIVES = {
     "train": ("steps", "epochs"),
     "warm_start": ("steps", "epochs"),
     "agent": ("function", "command", "agent_class"),
+    "teacher": ("path", "url"),
 }
 
 

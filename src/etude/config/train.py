@@ -40,7 +40,7 @@ class TrainSettings(AlgorithmSettings):
     keep_checkpoints: int = Field(1, ge=1)
     """The latest checkpoints to keep whole. The best one's weights are kept too."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """Tokens in one forward and backward pass. Default: by free memory."""
+    """Most tokens in one pass. The fast path learns a longer call in pieces. Default: by free memory."""
     max_logprob_gap: float = Field(0.1, gt=0)
     """The run stops if the sampler's and the learner's log-probabilities differ by more, on average."""
 
@@ -52,7 +52,9 @@ class TrainSettings(AlgorithmSettings):
 
 class WarmStartSettings(Section):
     data: DataFiles
-    """Demonstrations: rows with `messages`, whose assistant turns are learned."""
+    """[Demonstrations](data.md#demonstrations): conversations in any usual layout, or recorded episodes."""
+    min_reward: float = 1.0
+    """A recorded episode with a lower reward is left out."""
     steps: int | None = Field(None, ge=1)
     """Supervised steps. Give this or `epochs`."""
     epochs: float | None = Field(None, gt=0)

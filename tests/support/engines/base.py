@@ -32,7 +32,8 @@ class StandIn:
         self.prompts = []
         self.stall_at = None  # requests stop at this many new tokens, while it is set
         self.stalled = 0
-        self.failures = {}  # by path: how many more requests get status 500
+        self.failures = {}  # by path: how many more requests get `failure_status`
+        self.failure_status = 500
         self.cache_holders = 0  # how many more attempts to clear the cache are refused
         self.sees_folders = True
 
@@ -50,7 +51,7 @@ class StandIn:
             return web.json_response({"error": "Unauthorized"}, status=401)
         if self.failures.get(request.path):
             self.failures[request.path] -= 1
-            return error(500, "Internal Server Error")
+            return error(self.failure_status, "Internal Server Error")
         return await handler(request)
 
     async def health(self, request):

@@ -51,10 +51,14 @@ class Llama:
             self.cached_tokens += len(past[0][0]) if past else 0
         start = len(past[0][0]) if past else 0
         weights = self.weights | {name: self.weights[name] + added for name, added in (adapter or {}).items()}
-        logits = self._forward(weights, tokens[start:], start, past)
+        logits = self._forward(weights, tokens[start:], start, past)[-1]
         for end in range(start // BLOCK * BLOCK + BLOCK, len(tokens) + 1, BLOCK):
             self.cache[adapter_name, *tokens[:end]] = [(keys[:end], values[:end]) for keys, values in past]
         return logits
+
+    def prompt_logits(self, tokens):
+        """After each token. As in vLLM, the cache is not used for these."""
+        return self._forward(self.weights, tokens, 0, [])
 
     def _forward(self, weights, tokens, start, past):
         size, heads = self.config["head_dim"], self.config["num_attention_heads"]
@@ -89,4 +93,4 @@ class Llama:
             normed = norm(x, f"{layer}.post_attention_layernorm")
             gate, up = project(normed, f"{layer}.mlp.gate"), project(normed, f"{layer}.mlp.up")
             x = x + project(gate / (1 + np.exp(-gate)) * up, f"{layer}.mlp.down")
-        return weights.get("lm_head.weight", weights["model.embed_tokens.weight"]) @ norm(x[-1], "model.norm")
+        return norm(x, "model.norm") @ weights.get("lm_head.weight", weights["model.embed_tokens.weight"]).T

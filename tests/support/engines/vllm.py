@@ -3,9 +3,10 @@
 import argparse
 
 from aiohttp import web
+from tokenizers import Tokenizer
 
 from support.engines.base import StandIn, error
-from support.engines.llama import read_adapter
+from support.engines.llama import log_softmax, read_adapter
 
 
 class VllmStandIn(StandIn):
@@ -20,6 +21,7 @@ class VllmStandIn(StandIn):
         yield web.get("/health", self.health)
         yield web.get("/v1/models", self.models)
         yield web.post("/v1/completions", self.completions)
+        yield web.post("/detokenize", self.detokenize)
         if self.environment.get("VLLM_SERVER_DEV_MODE") == "1":
             yield web.get("/server_info", self.server_info)
             yield web.get("/weight_info", self.weight_info)
@@ -46,6 +48,10 @@ class VllmStandIn(StandIn):
             return error(400, f"This model's maximum context length is {self.context} tokens.")
         if max(prompt + body.get("stop_token_ids", [])) >= self.model.config["vocab_size"]:
             return error(400, "A token id is out of vocabulary")
+        if body.get("prompt_logprobs") == 0:
+            return web.json_response(
+                {"choices": [{"index": 0, "prompt_logprobs": self.score_prompt(prompt)}]}
+            )
         end_ids = {*body.get("stop_token_ids", []), *([] if body.get("ignore_eos") else self.end_ids)}
 
         def as_event(sampled, sent, ending):
@@ -60,6 +66,20 @@ class VllmStandIn(StandIn):
         return await self.stream(
             request, prompt, self.generation_config | body, end_ids, scaled, model, as_event
         )
+
+    def score_prompt(self, prompt):
+        """Never scaled by the temperature."""
+        self.prompts.append(prompt)
+        logits = self.model.prompt_logits(prompt)
+        values = logits if self.flags.logprobs_mode.endswith("logits") else log_softmax(logits)
+        return [
+            None,
+            *({token: {"logprob": float(values[at, token])}} for at, token in enumerate(prompt[1:])),
+        ]
+
+    async def detokenize(self, request):
+        tokenizer = Tokenizer.from_file(f"{self.flags.model}/tokenizer.json")
+        return web.json_response({"prompt": tokenizer.decode((await request.json())["tokens"], False)})
 
     async def server_info(self, request):
         return web.json_response({"vllm_config": "", "vllm_env": {}, "system_env": {}})
