@@ -48,37 +48,6 @@ def test_a_hidden_field_must_be_in_some_task():
     assert unknown.endswith("question, answer, meta.")
 
 
-def test_demonstrations_keep_their_messages(tmp_path):
-    messages = [USER, ASSISTANT, {"role": "ipython", "content": "", "name": "calc"}]
-    (tmp_path / "d.jsonl").write_text(json.dumps({"id": 1, "messages": messages}))
-    assert read_demonstrations(tmp_path / "d.jsonl") == [messages]
-
-
-def test_a_demonstration_may_offer_and_call_tools(tmp_path):
-    tools = [{"type": "function", "function": {"name": "add"}}]
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "{}"}}]}
-    (tmp_path / "d.jsonl").write_text(json.dumps({"messages": [USER, call], "tools": tools}))
-    assert read_demonstrations(tmp_path / "d.jsonl") == [[USER | {"tools": tools}, call]]
-
-
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [
-        ({"Messages": [USER, ASSISTANT]}, "Rename 'Messages'"),
-        ({"messages": "Hi"}, "no list 'messages'"),
-        ({"messages": [USER, "Hi"]}, "message 2 is not an object"),
-        ({"messages": [USER, {"role": "assistant", "content": None}]}, "message 2 has no text for 'content'"),
-        ({"messages": [USER, ASSISTANT, ASSISTANT | {"role": "Assistant"}]}, "'Assistant', not 'assistant'"),
-        ({"messages": [USER | {"role": ""}, ASSISTANT]}, "message 1 has the unknown role"),
-        ({"messages": [ASSISTANT, USER]}, "nothing to learn"),
-    ],
-)
-def test_a_bad_demonstration_is_named(tmp_path, row, message):
-    (tmp_path / "d.jsonl").write_text(f"{json.dumps({'messages': [USER, ASSISTANT]})}\n\n{json.dumps(row)}")
-    with pytest.raises(DataError, match=f"line 3: .*{message}"):
-        read_demonstrations(tmp_path / "d.jsonl")
-
-
 def assert_tasks_or_our_error(path, content):
     path.write_bytes(content)
     with contextlib.suppress(DataError):

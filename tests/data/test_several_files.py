@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import json
+import lzma
 
 import pytest
 
@@ -32,6 +33,15 @@ def test_damaged_gzip_is_refused_whole(tmp_path, content):
     (tmp_path / "t.jsonl.gz").write_bytes(content)
     with pytest.raises(DataError, match="not readable as gzip"):
         read_tasks(tmp_path / "t.jsonl.gz")
+
+
+def test_xz_is_read_and_refused_if_it_is_cut(tmp_path):
+    (tmp_path / "t.JSONL.XZ").write_bytes(packed := lzma.compress(b'{"a": 1}'))
+    assert read_tasks(tmp_path / "t.JSONL.XZ") == [{"a": 1}]
+    for content in (packed[:-9], b'{"a": 1} is not packed'):
+        (tmp_path / "t.JSONL.XZ").write_bytes(content)
+        with pytest.raises(DataError, match="not readable as xz"):
+            read_tasks(tmp_path / "t.JSONL.XZ")
 
 
 def test_the_limit_counts_every_member_of_a_gzip_file(tmp_path, monkeypatch):
@@ -74,7 +84,7 @@ def test_demonstrations_may_be_in_several_files(tmp_path):
     chats = [[{"role": "user", "content": "?"}, {"role": "assistant", "content": name}] for name in "ab"]
     for name, messages in zip("ab", chats, strict=True):
         write(tmp_path / f"{name}.jsonl.gz", json.dumps({"messages": messages}))
-    assert read_demonstrations(tmp_path / "*.gz") == chats
+    assert read_demonstrations(tmp_path / "*.gz").contents == chats
 
 
 def test_the_fingerprint_is_that_of_the_rows_however_they_are_split(tmp_path):

@@ -4,6 +4,7 @@ import difflib
 import glob
 import gzip
 import json
+import lzma
 import os
 import zlib
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from pathlib import Path
 from etude.errors import DataError
 
 MAX_UNPACKED_BYTES = 2**30
+_PACKERS = {".gz": "gzip", ".xz": "xz"}
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 """A path, a pattern, or a list of them."""
@@ -46,11 +48,11 @@ def _expand(path: Path) -> list[Path]:
 
 def format_of(path: Path) -> str:
     """The extension that gives the format: `.csv` for both `a.csv` and `a.csv.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(path.stem if is_packed(path) else path.name).suffix.lower()
 
 
-def is_gzipped(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+def is_packed(path: Path) -> bool:
+    return path.suffix.lower() in _PACKERS
 
 
 def place(path: Path, number: int) -> str:
@@ -82,7 +84,7 @@ def require_file(path: Path) -> None:
 def read_text(path: Path) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and with `\\n` line ends."""
     try:
-        data = _unpack(path) if is_gzipped(path) else path.read_bytes()
+        data = _unpack(path) if is_packed(path) else path.read_bytes()
         encoding = json.detect_encoding(data)
         return with_plain_line_ends(data.decode(encoding))
     except OSError as error:
@@ -97,17 +99,18 @@ def read_text(path: Path) -> str:
 
 
 def _unpack(path: Path) -> bytes:
+    suffix = path.suffix.lower()
     try:
-        with gzip.open(path) as file:
+        with gzip.open(path) if suffix == ".gz" else lzma.open(path) as file:
             while file.read(2**20):  # measured first, so that a file past the limit takes no memory
                 if file.tell() > MAX_UNPACKED_BYTES:
                     raise too_large(path)
             file.seek(0)
             return file.read()
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except (gzip.BadGzipFile, EOFError, zlib.error, lzma.LZMAError) as error:
         raise DataError(
-            f"{path}: not readable as gzip ({error}). Download it again, or if it is not packed, "
-            "remove .gz from its name."
+            f"{path}: not readable as {_PACKERS[suffix]} ({error}). Download it again, or if it is not "
+            f"packed, remove {suffix} from its name."
         ) from None
 
 

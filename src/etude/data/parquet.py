@@ -1,4 +1,4 @@
-"""Reads Parquet rows as plain JSON values."""
+"""Reads Parquet rows as plain JSON values, but for their images."""
 
 import datetime
 import decimal
@@ -12,6 +12,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from etude.data.image_files import ImageFile, Spool
+from etude.data.images import image_type
 from etude.data.json_values import UnusableValue, decode, plain_number, plain_object
 from etude.errors import DataError
 from etude.records import Task
@@ -19,6 +21,7 @@ from etude.records import Task
 Converter = Callable[[Any], Any]
 
 _BATCH_ROWS = 4096
+_BATCH_BYTES = 16 * 2**20
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -26,10 +29,10 @@ def read_parquet(path: Path) -> Iterator[tuple[int, Task]]:
     """Each task, with its row number."""
     number = 0
     try:
-        with path.open("rb") as source, pq.ParquetFile(source) as file:
+        with path.open("rb") as source, pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file:
             columns = [column for column in file.schema_arrow if not _PANDAS_INDEX.fullmatch(column.name)]
-            to_task = _object_converter(columns)
-            for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+            to_task = _object_converter(columns, Spool())
+            for batch in file.iter_batches(_batch_rows(file.metadata), use_threads=False):
                 for row in batch.to_pylist():
                     number += 1
                     yield number, to_task(row)
@@ -40,8 +43,14 @@ def read_parquet(path: Path) -> Iterator[tuple[int, Task]]:
         raise DataError(f"{path}: not readable as Parquet ({cause}). Download or write it again.") from None
 
 
-def _object_converter(fields: list[pa.Field]) -> Converter:
-    converters = plain_object([(field.name, _converter(field.type)) for field in fields])
+def _batch_rows(metadata: pq.FileMetaData) -> int:
+    """Fewer if they are large, as with images."""
+    size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
+    return int(min(_BATCH_ROWS, 1 + _BATCH_BYTES * metadata.num_rows // (size + 1)))
+
+
+def _object_converter(fields: list[pa.Field], spool: Spool) -> Converter:
+    converters = plain_object([(field.name, _converter(field.type, spool)) for field in fields])
 
     def convert(row: dict[str, Any]) -> dict[str, Any]:
         result = {}
@@ -57,20 +66,38 @@ def _object_converter(fields: list[pa.Field]) -> Converter:
     return convert
 
 
-def _converter(kind: pa.DataType) -> Converter:
+def _converter(kind: pa.DataType, spool: Spool) -> Converter:
     if pa.types.is_struct(kind):
-        return _object_converter(list(kind))
+        convert = _object_converter(list(kind), spool)
+        is_file = {field.name for field in kind} in ({"bytes", "path"}, {"bytes"})
+        return (lambda value: _image_alone(convert(value))) if is_file else convert
+    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind):
+        return lambda data: _text_or_image(data, spool)
     if pa.types.is_map(kind):
-        convert = _or_null(_converter(kind.item_type))
+        convert = _or_null(_converter(kind.item_type, spool))
         return lambda pairs: plain_object([(str(_scalar(key)), convert(value)) for key, value in pairs])
     if pa.types.is_dictionary(kind):
-        return _converter(kind.value_type)
+        return _converter(kind.value_type, spool)
     if isinstance(kind, pa.BaseExtensionType):
-        return _embedded_json if kind.extension_name == "arrow.json" else _converter(kind.storage_type)
+        return _embedded_json if kind.extension_name == "arrow.json" else _converter(kind.storage_type, spool)
     if hasattr(kind, "value_type"):  # every kind of list
-        convert = _or_null(_converter(kind.value_type))
+        convert = _or_null(_converter(kind.value_type, spool))
         return lambda items: [convert(item) for item in items]
     return _scalar
+
+
+def _text_or_image(data: bytes, spool: Spool) -> Any:
+    try:
+        return _scalar(data)
+    except UnusableValue:
+        if not image_type(data):
+            raise
+        return spool.keep(data)
+
+
+def _image_alone(file: dict[str, Any]) -> Any:
+    """Hugging Face keeps an image's bytes beside the name that its file once had."""
+    return file["bytes"] if isinstance(file.get("bytes"), ImageFile) else file
 
 
 def _or_null(convert: Converter) -> Converter:
@@ -103,7 +130,10 @@ def _scalar(value: Any) -> Any:
             try:
                 return value.decode()
             except UnicodeDecodeError:
-                raise UnusableValue("the bytes are not UTF-8 text. Drop the column, or use Base64") from None
+                raise UnusableValue(
+                    "the bytes are not UTF-8 text, nor a PNG, JPEG, WebP or GIF image. "
+                    "Drop the column, or use Base64"
+                ) from None
         case _ if hasattr(value, "__float__"):
             return plain_number(value)
     raise UnusableValue(f"JSON has no {type(value).__name__}. Store it as text")
