@@ -13,6 +13,8 @@ from typing import Any
 from etude.records import Message
 from etude.store.episodes import COLUMNS
 from etude.store.files import Row, explaining_sqlite_errors
+from etude.store.images import holds_image
+from etude.trie import NO_BASE, Trie
 
 _SEARCHED = ("episode_id", "task", "answer", "error", "messages", "reply", "reasoning", "tool_calls")
 _CONDITIONS = {
@@ -73,11 +75,21 @@ class EpisodeReader:
         return [episode for episode in found if episode["group_id"] == group_id][::-1]
 
     def calls(self, episode: int) -> Iterator[Row]:
-        """The episode's calls in order, each with the length of its prompt in place of the prompt's ids."""
+        """The episode's calls in order, each with the length of its prompt in place of the prompt's ids.
+
+        A call lacks what its `repeats` names (see `calls.py`). For messages, that holds in older formats too.
+        """
+        messages: Trie[Message] = Trie([])
         query = "SELECT details, length(prompt_ids), completion_ids, logprobs FROM calls WHERE episode = ?"
         for details, size, ids, logprobs in self._database.execute(f"{query} ORDER BY rowid", [episode]):
-            yield json.loads(details) | {
-                "prompt_tokens": size // 4,
+            call = json.loads(details)
+            repeats = call.setdefault("repeats", {})
+            base, shared = repeats.get("messages", NO_BASE)
+            delta = messages.extend(base, shared, call["messages"]).delta
+            repeats["messages"] = delta.base, delta.shared
+            yield call | {
+                "messages": delta.rest,
+                "prompt_tokens": repeats.pop("prompt_ids", NO_BASE)[1] + size // 4,
                 "completion_ids": struct.unpack(f"<{len(ids) // 4}i", ids),
                 "logprobs": struct.unpack(f"<{len(logprobs) // 4}f", logprobs),
             }
@@ -129,4 +141,4 @@ def _contains(value: object, needle: str) -> bool:
         value = list(value.values())
     if isinstance(value, list):
         return any(_contains(item, needle) for item in value)
-    return isinstance(value, str) and needle in value.lower()
+    return isinstance(value, str) and not holds_image(value) and needle in value.lower()

@@ -4,14 +4,17 @@ import contextlib
 import json
 import os
 import sqlite3
-import struct
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from etude.errors import RunError
 from etude.records import Call, Episode, Split, Stage
-from etude.store.files import RESTORE_OR_MOVE, explaining_sqlite_errors
+from etude.store.calls import pack_calls, unpack_calls, whole_fields
+from etude.store.files import RESTORE_OR_MOVE, Row, explaining_sqlite_errors
+from etude.store.images import Convert, ImageStore
+from etude.store.layout import IMAGES_DIR
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -46,41 +49,45 @@ _ARRAYS = {
 }  # little-endian, 4 bytes
 
 
-def _stored_fields(record: Episode | Call) -> dict[str, Any]:
-    return {name: value for name, value in vars(record).items() if name != "token_values"}
-
-
 def as_json(episode: Episode) -> str:
-    return json.dumps(vars(episode) | {"calls": [_stored_fields(call) for call in episode.calls]})
+    """With each call's whole messages and prompt. They are expanded a call at a time, to save memory."""
+    calls = ", ".join(json.dumps(whole_fields(call)) for call in episode.calls)
+    return f'{_details(vars(episode), ("calls",)).removesuffix("}")}, "calls": [{calls}]}}'
 
 
-def _details(record: Episode | Call, stored_apart: tuple[str, ...]) -> str:
-    return json.dumps(
-        {name: value for name, value in _stored_fields(record).items() if name not in stored_apart}
+def _unchanged(record: Any) -> Any:
+    return record
+
+
+def _details(fields: Row, stored_apart: tuple[str, ...], pack: Convert = _unchanged) -> str:
+    return json.dumps(pack({name: value for name, value in fields.items() if name not in stored_apart}))
+
+
+def _call_row(episode: int | None, fields: Row, pack: Convert) -> tuple[Any, ...]:
+    blobs = (array(kind, fields[name]).tobytes() for name, kind in _ARRAYS.items())
+    return episode, _details(fields, tuple(_ARRAYS), pack), *blobs
+
+
+def _read_calls(database: sqlite3.Connection, episode: int, unpack: Convert) -> list[Call]:
+    query = f"SELECT details, {', '.join(_ARRAYS)} FROM calls WHERE episode = ? ORDER BY rowid"
+    return unpack_calls(
+        unpack(json.loads(details))
+        | {
+            name: array(kind, blob).tolist()
+            for (name, kind), blob in zip(_ARRAYS.items(), blobs, strict=True)
+        }
+        for details, *blobs in database.execute(query, (episode,))
     )
-
-
-def _call_row(episode: int | None, call: Call) -> tuple[Any, ...]:
-    arrays = ((getattr(call, name), kind) for name, kind in _ARRAYS.items())
-    blobs = (struct.pack(f"<{len(values)}{kind}", *values) for values, kind in arrays)
-    return episode, _details(call, tuple(_ARRAYS)), *blobs
-
-
-def _read_call(details: str, *blobs: bytes) -> Call:
-    arrays: dict[str, Any] = {
-        name: list(struct.unpack(f"<{len(blob) // 4}{kind}", blob))
-        for (name, kind), blob in zip(_ARRAYS.items(), blobs, strict=True)
-    }
-    return Call(**json.loads(details), **arrays)
 
 
 class EpisodeStore:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.images = ImageStore(path.with_name(IMAGES_DIR))
 
     def put(self, step: int, split: Split, stage: Stage, episodes: list[Episode]) -> None:
         """Stores one step's or one validation's episodes, replacing any from an interrupted attempt."""
-        with self._writing() as database:
+        with self._writing() as database, self.images.storing() as pack:
             database.execute(
                 "DELETE FROM episodes WHERE (step, split, stage) = (?, ?, ?)", (step, split, stage)
             )
@@ -88,19 +95,21 @@ class EpisodeStore:
                 episode.step, episode.stage = step, stage
                 row = (
                     *(getattr(episode, name) for name in COLUMNS),
-                    _details(episode, (*COLUMNS, "calls")),
+                    _details(vars(episode), (*COLUMNS, "calls"), pack),
                 )
                 number = database.execute(
                     "INSERT INTO episodes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row
                 ).lastrowid
-                calls = [_call_row(number, call) for call in episode.calls]
+                calls = [_call_row(number, fields, pack) for fields in pack_calls(episode.calls)]
                 database.executemany("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?)", calls)
 
     def read(self, step: int | None = None, split: str | None = None) -> Iterator[Episode]:
-        return self._select("step = coalesce(?, step) AND split = coalesce(?, split)", step, split)
+        where = "step = coalesce(?, step) AND split = coalesce(?, split)"
+        return self._select(self.images.restoring(), where, step, split)
 
     def read_after(self, step: int, with_warm_start: bool) -> Iterator[Episode]:
-        return self._select(_LATER, step, with_warm_start)
+        """With references to their images, whose files stay in the run folder."""
+        return self._select(_unchanged, _LATER, step, with_warm_start)
 
     def count_after(self, step: int, with_warm_start: bool) -> int:
         with self._reading() as database:
@@ -120,7 +129,7 @@ class EpisodeStore:
         if not page_size or self.path.stat().st_size % page_size:
             raise RunError(f"{self.path} is cut short. {RESTORE_OR_MOVE}")
 
-    def _select(self, where: str, *parameters: object) -> Iterator[Episode]:
+    def _select(self, unpack: Convert, where: str, *parameters: object) -> Iterator[Episode]:
         with self._reading() as database:
             if not database:
                 return
@@ -128,9 +137,8 @@ class EpisodeStore:
                 f"SELECT number, details, {', '.join(COLUMNS)} FROM episodes WHERE {where} ORDER BY number"
             )
             for number, details, *columns in database.execute(query, parameters):
-                query = f"SELECT details, {', '.join(_ARRAYS)} FROM calls WHERE episode = ? ORDER BY rowid"
-                calls = [_read_call(*row) for row in database.execute(query, (number,))]
-                yield Episode(**json.loads(details), **dict(zip(COLUMNS, columns, strict=True)), calls=calls)
+                fields = unpack(json.loads(details)) | dict(zip(COLUMNS, columns, strict=True))
+                yield Episode(**fields, calls=_read_calls(database, number, unpack))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection | None]:

@@ -29,7 +29,7 @@ def sync(path: Path) -> None:
 def replace_text(path: Path, text: str) -> None:
     """Replaces the file atomically, so a reader never sees part of it."""
     draft = path.with_name(path.name + ".partial")
-    with _explaining_write_errors(path):
+    with explaining_write_errors(path):
         draft.write_text(text, encoding="utf-8")
         sync(draft)
     draft.replace(path)
@@ -37,7 +37,7 @@ def replace_text(path: Path, text: str) -> None:
 
 
 @contextlib.contextmanager
-def _explaining_write_errors(path: Path) -> Iterator[None]:
+def explaining_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -63,7 +63,7 @@ class JsonLog:
 
     def append(self, row: Row) -> None:
         strict = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-        with _explaining_write_errors(self.path), self.path.open("a", encoding="utf-8") as file:
+        with explaining_write_errors(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(strict) + "\n")
             file.flush()
             os.fsync(file.fileno())

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from etude.data.files import name_files
+from etude.data.image_files import ImageFile
 from etude.errors import ConfigError
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -24,7 +25,7 @@ def fingerprint_rows(path: Path | list[Path], rows: Iterable[object]) -> Fingerp
     """Hashes the parsed rows, so the file may be moved or saved in another format."""
     digest = hashlib.sha256()
     for row in rows:
-        digest.update(json.dumps(row, sort_keys=True).encode())
+        digest.update(json.dumps(row, sort_keys=True, default=ImageFile.fingerprint).encode())
     return Fingerprint(name=name_files(path), fingerprint=digest.hexdigest())
 
 

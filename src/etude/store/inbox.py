@@ -5,12 +5,15 @@ import hashlib
 import json
 import sqlite3
 import threading
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
-from etude.records import MASKS, Call, Episode
-from etude.store.episodes import as_json
-from etude.store.files import explaining_sqlite_errors
+from etude.records import MASKS, Episode
+from etude.store.calls import pack_calls, unpack_calls
+from etude.store.files import Row, explaining_sqlite_errors
+from etude.store.images import ImageStore
+from etude.store.layout import IMAGES_DIR
 
 KEYS_REMEMBERED = 4096
 
@@ -29,6 +32,7 @@ class Inbox:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._images = ImageStore(path.with_name(IMAGES_DIR))
         self._lock = threading.Lock()
         self._database: sqlite3.Connection | None = None
 
@@ -47,7 +51,9 @@ class Inbox:
 
     def append(self, episode: Episode, after: int) -> int:
         """Stores the episode and returns its number, which is above `after` and every stored number."""
-        text = as_json(episode)
+        with self._images.storing() as pack:
+            fields = vars(episode) | {"calls": list(pack_calls(episode.calls))}
+            text = json.dumps(pack(fields), default=array.tolist)
         with self._transaction() as database:
             insert = "INSERT INTO episodes SELECT max(?, coalesce(max(number), 0)) + 1, ? FROM episodes"
             number = database.execute(insert, (after, text)).lastrowid or 0
@@ -63,7 +69,8 @@ class Inbox:
             rows = database.execute(query, (after, count)).fetchall()
             query = "SELECT number, call, record FROM masks WHERE number > ? AND number <= ?"
             masks = database.execute(query, (after, rows[-1][0] if rows else after)).fetchall()
-        episodes = {number: _parse(text) for number, text in rows}
+        unpack = self._images.restoring()
+        episodes = {number: _parse(unpack(json.loads(text))) for number, text in rows}
         for number, index, record in masks:
             episodes[number].calls[index].token_values[MASKS] = record
         return episodes
@@ -100,9 +107,9 @@ class Inbox:
                 yield self._database
 
 
-def _parse(text: str) -> Episode:
-    fields = json.loads(text)
-    return Episode(**fields | {"calls": [Call(**call) for call in fields["calls"]]})
+def _parse(fields: Row) -> Episode:
+    fields["calls"] = unpack_calls(fields["calls"])
+    return Episode(**fields)
 
 
 def _digest(key: str) -> bytes:

@@ -6,6 +6,7 @@ RUN_FILE = "run.json"
 LOCK_FILE = "run.lock"
 EPISODES_FILE = "episodes.sqlite"
 INBOX_FILE = "inbox.sqlite"  # only in a run of `etude serve`
+IMAGES_DIR = "images"  # beside those two, which refer to its files
 METRICS_FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.jsonl"
 WARM_START_FILE = "warm_start.jsonl"
