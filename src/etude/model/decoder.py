@@ -6,7 +6,7 @@ Modules are patched only for the length of a pass. At any other time the model i
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from etude.model import delta_net, experts
 from etude.model.architecture import Architecture, AttentionLayer, Mixer
 from etude.model.policy import Model
+
+if TYPE_CHECKING:
+    from etude.model.image_encoder import ImageEncoder
 
 # (object, attribute, value)
 Patches = list[tuple[Any, str, Any]]
@@ -40,18 +43,14 @@ def patched(patches: Patches) -> Iterator[None]:
                 attributes[name] = value
 
 
-def recomputing(model: Model, patches: Patches) -> Patches:
-    """`patches`, and more that keep only each layer's input for the backward pass."""
-
-    def run_again(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with patched([(layer, "forward", functools.partial(type(layer).forward, layer)), *patches]):
-            return layer.forward(*args, **kwargs)
+def recomputing(model: Model) -> Patches:
+    """Patches that keep only each layer's input for the backward pass."""
 
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(run_again, layer, args, kwargs, use_reentrant=False)
+        return checkpoint(type(layer).forward, layer, *args, use_reentrant=False, **kwargs)
 
     layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
-    return [*patches, *((layer, "forward", functools.partial(forward, layer)) for layer in layers)]
+    return [(layer, "forward", functools.partial(forward, layer)) for layer in layers]
 
 
 def attention_patches(body: Model, implementation: str) -> Patches:
@@ -99,7 +98,21 @@ def _few_rows_linear(module: torch.nn.Linear, inputs: Tensor) -> Tensor:
     return out if bias is None else out + bias
 
 
+def select_rows(tensor: Tensor, rows: Tensor | None) -> Tensor:
+    return tensor if rows is None else tensor.index_select(0, rows)
+
+
+class ImageFeatures(NamedTuple):
+    rows: Tensor  # the batch's image tokens, in order
+    levels: Tensor  # as `EncodedImage.features`
+
+    def replace(self, embeddings: Tensor) -> Tensor:
+        return embeddings.index_copy(0, self.rows, self.levels[0].to(embeddings.dtype))
+
+
 class Decoder:
+    image_encoder: "ImageEncoder | None" = None
+
     def __init__(self, model: Model, architecture: Architecture, uses_kernels: bool = False) -> None:
         self.model = model
         self.architecture = architecture.for_kernels() if uses_kernels else architecture
@@ -116,12 +129,30 @@ class Decoder:
             linears = (module for module in self._body.modules() if type(module) is torch.nn.Linear)
             self._fixed_patches += [(m, "forward", functools.partial(_few_rows_linear, m)) for m in linears]
 
-    def __call__(self, ids: Tensor, positions: Tensor, mixer: Mixer, recompute: bool = False) -> Tensor:
-        """The final hidden states. `recompute` keeps only each layer's input for the backward pass."""
+    def __call__(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        mixer: Mixer,
+        rows: Tensor | None = None,
+        images: ImageFeatures | None = None,
+    ) -> Tensor:
+        """The final hidden states, of all tokens or of these `rows`. Positions may have several axes."""
         patches = self._patches(mixer)
-        with patched(recomputing(self._body, patches) if recompute else patches):
-            hidden: Tensor = self._body(input_ids=ids[None], position_ids=positions[None], use_cache=False)[0]
-        return hidden.squeeze(0)
+        inputs: dict[str, Any] = {"input_ids": ids[None], "position_ids": positions.unsqueeze(-2)}
+        if images:  # the text model still gets ids, from which Gemma 4 makes inputs for each layer
+            embedding = self._body.get_input_embeddings()
+            embed = embedding.forward
+            patches.append((embedding, "forward", lambda given: images.replace(embed(given[0]))[None]))
+            if len(images.levels) > 1:
+                is_image = torch.zeros_like(ids, dtype=torch.bool).index_fill_(0, images.rows, True)
+                inputs |= {
+                    "visual_pos_masks": is_image[None],
+                    "deepstack_visual_embeds": [*images.levels[1:]],
+                }
+        with patched(patches):
+            hidden: Tensor = self._body(**inputs, use_cache=False)[0]
+        return select_rows(hidden.squeeze(0), rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self.model.get_output_embeddings()
@@ -130,7 +161,12 @@ class Decoder:
         )
 
     def like(self, model: Model, sharded: bool = False) -> "Decoder":
-        """For another model of the same architecture."""
+        """For another model of the same architecture, with the same frozen towers."""
+        twin = self._for_model(model, sharded)
+        twin.image_encoder = self.image_encoder
+        return twin
+
+    def _for_model(self, model: Model, sharded: bool) -> "Decoder":
         return Decoder(model, self.architecture, self.uses_kernels)
 
     def _patches(self, mixer: Mixer) -> Patches:

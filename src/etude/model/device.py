@@ -2,8 +2,11 @@
 
 import re
 import subprocess
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from etude.errors import ConfigError
 from etude.processes.machine import available_memory
@@ -77,6 +80,12 @@ def _ask_driver(pattern: str, *options: str) -> Version | None:
 def compute_dtype(device: torch.device) -> torch.dtype:
     native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native_bf16 else torch.float32
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    # From pinned memory the copy does not wait for the work already queued.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def free_memory(device: torch.device) -> int:

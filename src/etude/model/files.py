@@ -113,6 +113,7 @@ def _load_whole(source: _Source, dtype: torch.dtype | str) -> Model:
             f"The model {path} has no weights for {missing[0]} ({len(missing)} missing in all). "
             "Download it again, or set model.path to a complete causal language model."
         )
+    model.missing_tower_weights = sorted(report["missing_keys"])
     if auto is not _auto_class(config, text_only=False) and type(model.config) is not type(config):
         HubLayout.attach(model, {}, {}, {})  # its files are those of another class
         return model

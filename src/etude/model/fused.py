@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from etude.model.architecture import Activation, Architecture, AttentionLayer, Mixer, Norm
-from etude.model.decoder import Decoder, Patches, patched
+from etude.model.decoder import Decoder, ImageFeatures, Patches, patched, select_rows
 from etude.model.kernels.glu import glu
 from etude.model.kernels.norm import add_norm, rms_norm
 from etude.model.kernels.rotary import apply_rotary, rotate
@@ -67,20 +66,31 @@ class _FusedLayer:
             make_contiguous([norm.weight for norm in self._head_norms])
 
     def __call__(
-        self, update: Tensor, residual: Tensor, angles: Tensor, mixer: Mixer, patches: Patches
+        self,
+        update: Tensor,
+        residual: Tensor,
+        angles: Tensor,
+        mixer: Mixer,
+        patches: Patches,
+        rows: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """Leaves its last residual addition to the next norm, which does it in passing."""
+        """Leaves its last residual addition to the next norm, which does it in passing.
+
+        With `rows`, all that follows attention is computed for those tokens alone.
+        """
         layer, attention, eps = self._layer, self._attention, self._eps
         normed, residual = add_norm(update, residual, layer.input_layernorm.weight, eps)
         heads = self._qkv(normed).view(len(normed), -1, attention.width)
         if getattr(layer.self_attn, "use_rope", True):
             gains = stacked([norm.weight for norm in self._head_norms]) if self._head_norms else None
-            heads = rotate(heads, angles, gains, eps, attention.key_heads)
-        queries, keys, values = heads.split(
-            [attention.query_heads, attention.key_heads, attention.key_heads], 1
+            queries, keys, values = rotate(heads, angles, gains, eps, attention.key_heads)
+        else:
+            queries, keys, values = heads.split([attention.query_heads, *2 * [attention.key_heads]], 1)
+        mixed = mixer.attend(attention, queries, keys, values, None).flatten(1)
+        update = self._out(select_rows(mixed, rows))
+        normed, residual = add_norm(
+            update, select_rows(residual, rows), layer.post_attention_layernorm.weight, eps
         )
-        update = self._out(mixer.attend(attention, queries, keys, values, None).flatten(1))
-        normed, residual = add_norm(update, residual, layer.post_attention_layernorm.weight, eps)
         with patched(patches):
             return layer.mlp(normed[None]).squeeze(0), residual
 
@@ -97,28 +107,31 @@ class FusedDecoder(Decoder):
                 layer.forward = fused
             self._layers = list(self._body.layers)
 
-    def like(self, model: Model, sharded: bool = False) -> Decoder:
+    def _for_model(self, model: Model, sharded: bool) -> Decoder:
         return FusedDecoder(model, self.architecture, sharded)
 
-    def __call__(self, ids: Tensor, positions: Tensor, mixer: Mixer, recompute: bool = False) -> Tensor:
+    def __call__(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        mixer: Mixer,
+        rows: Tensor | None = None,
+        images: ImageFeatures | None = None,
+    ) -> Tensor:
         body = self._body
+        # Routing is recorded and replayed for every token, and a kernel needs at least one.
+        selects_early = rows is not None and len(rows) > 0 and not self.architecture.experts
         turns = positions[:, None] * body.rotary_emb.inv_freq
         angles = torch.cat([turns.cos(), turns.sin()], 1) * body.rotary_emb.attention_scaling
-        update = body.embed_tokens(ids)
+        update = images.replace(body.embed_tokens(ids)) if images else body.embed_tokens(ids)
         residual = torch.zeros_like(update)
         forwards = {id(patch[0]): patch for patch in self._patches(mixer)}
         for layer, mlp_modules in zip(self._layers, self._mlp_modules, strict=True):
-            inputs = (
-                update,
-                residual,
-                angles,
-                mixer,
-                [forwards[key] for key in mlp_modules & forwards.keys()],
-            )
-            update, residual = (
-                checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
-            )
-        return add_norm(update, residual, body.norm.weight, self._eps)[0]
+            patches = [forwards[key] for key in mlp_modules & forwards.keys()]
+            wanted = rows if selects_early and layer is self._layers[-1] else None
+            update, residual = layer(update, residual, angles, mixer, patches, wanted)
+        hidden, _ = add_norm(update, residual, body.norm.weight, self._eps)
+        return hidden if selects_early else select_rows(hidden, rows)
 
 
 def kernel_decoder(model: Model, architecture: Architecture) -> Decoder:

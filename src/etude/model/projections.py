@@ -10,6 +10,9 @@ from torch.nn.functional import linear
 
 from etude.model.lora import ADAPTER, is_adapted
 
+# The attribute of a 16-bit weight on a GPU that holds its float32 gradient, summed over a step's passes.
+TOTAL_GRADIENT = "total_gradient"
+
 
 def _are_contiguous(parts: Sequence[Tensor]) -> bool:
     storage = parts[0].untyped_storage().data_ptr()
@@ -48,6 +51,33 @@ def stacked(parts: Sequence[Tensor]) -> Tensor:
     return _Alias.apply(*parts) if _are_contiguous(parts) else torch.cat(list(parts))
 
 
+class _AccumulatingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, total: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        ctx.total = total
+        return linear(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
+        rows, weight = ctx.saved_tensors
+        total = ctx.total[None]  # `addmm` takes no float32 sum beside 16-bit factors in torch 2.11
+        torch.baddbmm(total, d_out.T[None], rows[None], out_dtype=torch.float32, out=total)
+        return d_out @ weight, None, None
+
+
+def accumulating_linear(rows: Tensor, weights: Sequence[Tensor]) -> Tensor | None:
+    """A product whose backward pass adds straight to the weights' float32 gradients, if they have such.
+
+    Autograd would write the gradient in 16 bits, and the optimiser would read it back to add it.
+    """
+    totals: list[Any] = [getattr(weight, TOTAL_GRADIENT, None) for weight in weights]
+    if not rows.requires_grad or any(total is None for total in totals) or not _are_contiguous(totals):
+        return None
+    out: Tensor = _AccumulatingLinear.apply(rows, stacked(weights).detach(), stacked(totals))
+    return out
+
+
 class Projections:
     """Looks its weights up at each call, because FSDP2 swaps them."""
 
@@ -70,7 +100,9 @@ class Projections:
         if self._is_mixed:
             return torch.cat([module(rows) for module in self._modules], 1)
         bias = stacked([base.bias for base in self._bases]) if self._has_bias else None
-        out = linear(rows, stacked([base.weight for base in self._bases]), bias)
+        weights = [base.weight for base in self._bases]
+        if self._has_bias or (out := accumulating_linear(rows, weights)) is None:
+            out = linear(rows, stacked(weights), bias)
         if self._adapted and (scale := self._adapted[0].scaling[ADAPTER]):
             low = linear(rows, stacked([module.lora_A[ADAPTER].weight for module in self._adapted]))
             ups = [module.lora_B[ADAPTER].weight for module in self._adapted]

@@ -6,6 +6,7 @@ Usage: python compile_for.py CAPABILITY
 import json
 import sys
 
+import numpy as np
 import torch
 import triton
 from support.families import tiny_family
@@ -15,13 +16,20 @@ from triton.backends.compiler import GPUTarget
 from etude.learner.batch import Example
 from etude.learner.heads import LogprobHead
 from etude.learner.micro_batch import MicroBatchLimits
+from etude.learner.packing import pack_trees
 from etude.learner.passes import tree_pass
-from etude.learner.tree import pack_trees
+from etude.learner.paths import sorted_paths
+from etude.model.architecture import AttentionLayer
 from etude.model.fused import kernel_decoder
+from etude.model.kernels import paged_attention
+from etude.model.kernels.adam import adam_step
+from etude.model.kernels.tree_attention import TreeAttention
 from etude.model.policy import place
 from etude.model.tracing import trace
 from etude.sampler.embedded.base import Sequence
 from etude.sampler.embedded.cache import KVCache
+from etude.sampler.embedded.drafter import Drafter
+from etude.sampler.embedded.drafts import Drafts
 from etude.sampler.embedded.kernel_runner import KernelRunner
 from etude.sampler.embedded.scheduler import Scheduler, SchedulerLimits
 from etude.sampler.protocol import SampleRequest
@@ -46,7 +54,11 @@ def compile_only(self, *args, **kwargs):
     kernel = launch(self, *args, **kwargs | {"warmup": True})
     compiled[kernel.hash] = (f"{self.__module__.rpartition('.')[2]}.{self.__name__}", kernel.metadata.shared)
     for tensor in args:  # nothing runs, and later steps would index with what was never written
-        if isinstance(tensor, torch.Tensor) and self.__name__ == "_sample" and tensor.dtype == torch.int64:
+        if (
+            isinstance(tensor, torch.Tensor)
+            and self.__name__ in ("_sample", "_propose")
+            and tensor.dtype == torch.int64
+        ):
             tensor.zero_()
 
 
@@ -59,8 +71,11 @@ def run(decoder, length):
         while spans := scheduler.schedule_prefill():
             passes.prefill(spans)
         sequence.extend([1], [0.0], 0, ())
-        passes.decode(*scheduler.schedule_decode())
-    (tree,) = pack_trees([Example([1] * length, [2, 3])], length + 1)
+        passes.decode(scheduler.schedule_decode(1), 1)
+        if not decoder.architecture.recurrent:
+            drafts = Drafts(Drafter(torch.device("cpu")), 4000, use_kernel=True)
+            passes.speculate(scheduler.schedule_decode(1, 2 if length == 18 else 8), 1, drafts)
+    (tree,) = pack_trees(sorted_paths([Example([1] * length, [2, 3])]), length + 1)
     for head in (LogprobHead(), LogprobHead(with_entropy=True)):
         tree_pass(
             decoder, MicroBatchLimits(4096, 4096, 16), tree, head, lambda _, read: read.sum()
@@ -74,6 +89,8 @@ models = [
     tiny_family("gemma4", head_dim=256, global_head_dim=512, num_attention_heads=8, num_key_value_heads=1),
     tiny_family("qwen3_5", linear_key_head_dim=128, linear_value_head_dim=128),
 ]
+wide = torch.zeros(64)
+adam_step([(wide, wide, wide, wide, wide.bfloat16())], torch.optim.AdamW([wide]).param_groups[0], 1, 1.0)
 recompiled = 0
 for model in models:
     place(model, torch.device("cpu"), torch.bfloat16, trainable=True)
@@ -83,4 +100,12 @@ for model in models:
     for length in (1, 15, 32, 131):
         run(decoder, length)
     recompiled += len(compiled) - first
+# The variants for images whose tokens see later ones, at Gemma's head width.
+layer, heads = AttentionLayer(0, 2, 2, 256, 1.0, 512, None, False, 0), torch.zeros(4, 2, 256).bfloat16()
+nodes, indices = np.arange(4), torch.zeros(4, dtype=torch.int64)
+TreeAttention(nodes + 1, nodes, layer, heads, nodes)(
+    layer, heads.requires_grad_(), heads, heads, None
+).sum().backward()
+plan = (indices, indices.int(), indices.int(), indices)
+paged_attention.attend(layer, heads, None, *plan, page_size=16, tile=64, splits=None, lookahead=indices)
 print(json.dumps({"kernels": sorted(compiled.values()), "recompiled": recompiled}))

@@ -23,8 +23,10 @@ def test_kernels_compile_for_sm80_once_whatever_the_batch(tmp_path):
     report = json.loads(done.stdout)
     modules = {name.partition(".")[0] for name, _ in report["kernels"]}
     assert modules == {
+        "adam",
         "convolution",
         "delta_rule",
+        "drafting",
         "glu",
         "norm",
         "paged_attention",

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from etude.model.architecture import RecurrentLayer
+from etude.model.delta_net import Segment
 
 _COLUMNS = 16
 _WARPS = 1  # with more, every token's sums would go through shared memory
@@ -217,6 +218,11 @@ def advance_states(
     return out
 
 
+# The segments, the ranges of them that have one depth, each token's subtree's end, and one segment whose
+# last state is wanted.
+TreeSegments = tuple[Tensor, list[range], Tensor, Segment]
+
+
 class _TreeDeltaRule(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -225,46 +231,42 @@ class _TreeDeltaRule(torch.autograd.Function):
         values: Tensor,
         log_decays: Tensor,
         betas: Tensor,
+        first: Tensor,
         layer: RecurrentLayer,
-        tree: tuple[Tensor, list[range], Tensor],
-    ) -> Tensor:
-        segments, levels, _ = ctx.tree = tree
+        tree: TreeSegments,
+    ) -> tuple[Tensor, Tensor]:
+        segments, levels, _, wanted = ctx.tree = tree
         programs, constants = ctx.shape = _shape(layer)
-        ctx.states = (len(segments), layer.value_heads, layer.key_width, layer.value_width)
+        states = first.new_empty(len(segments) + 1, *first.shape)
+        states[-1] = first
         out = values.new_empty(values.shape)
         errors = log_decays.new_empty(values.shape) if any(ctx.needs_input_grad) else None
-        tensors = (
-            queries_keys,
-            values,
-            log_decays,
-            betas,
-            segments,
-            log_decays.new_empty(ctx.states),
-            None,
-            out,
-            errors,
-        )
+        tensors = (queries_keys, values, log_decays, betas, segments, states, None, out, errors)
         for level in levels:
             _forward[(len(level) * programs,)](
                 *tensors, 0, level.start, values.stride(0), *constants, num_warps=_WARPS
             )
-        ctx.save_for_backward(queries_keys, values, log_decays, betas, errors)
-        return out
+        last = states[wanted.target].clone()
+        ctx.save_for_backward(queries_keys, values, log_decays, betas, errors, first, last)
+        return out, last
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        queries_keys, values, log_decays, betas, errors = ctx.saved_tensors
-        (segments, levels, subtree_end), (programs, constants) = ctx.tree, ctx.shape
+    def backward(ctx: Any, d_out: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
+        queries_keys, values, log_decays, betas, errors, first, last = ctx.saved_tensors
+        (segments, levels, subtree_end, wanted), (programs, constants) = ctx.tree, ctx.shape
         (tokens, heads, _), (key_heads, _, key_width, _, _) = values.shape, constants
         # Each block of columns leaves its own part of a sum: the queries', then the keys' from each sweep.
         parts = errors.new_empty(3, tokens, heads, programs // heads, key_width)
         d_values, d_betas = torch.empty_like(errors), errors.new_empty(parts.shape[1:4])
-        states = errors.new_zeros(ctx.states)
+        states = first.new_zeros(len(segments) + 1, *first.shape)
+        states[wanted.target] = d_last
         tensors = (queries_keys, log_decays, betas, segments, errors, d_out.contiguous(), d_values)
         for level in reversed(levels):
             _sweep_up[(len(level) * programs,)](
                 *tensors, parts[1], d_betas, states, level.start, *constants, num_warps=_WARPS
             )
+        d_first = states[-1].clone()
+        states[-1] = first
         for level in levels:
             _sweep_down[(len(level) * programs,)](
                 *tensors, parts[2], parts[0], states, level.start, *constants, num_warps=_WARPS
@@ -276,9 +278,11 @@ class _TreeDeltaRule(torch.autograd.Function):
         # Scaling a state scales every output below it, less what later values wrote. So a log-decay's
         # gradient is the sum of `output . d_output - value . d_value` over its token's subtree.
         own = (d_queries * queries_keys[:, :key_heads, None]).sum(3).flatten(1) - (d_values * values).sum(2)
+        own[wanted.start + wanted.length - 1] += (last * d_last).sum((1, 2))  # that state is an output too
         sums = torch.nn.functional.pad(own.T.double().contiguous().cumsum(1), (1, 0))
         d_log_decays = (sums[:, subtree_end] - sums[:, :-1]).T.float()
-        return torch.cat([d_queries.sum(2), d_keys], 1), d_values, d_log_decays, d_betas.sum(2), None, None
+        d_queries_keys = torch.cat([d_queries.sum(2), d_keys], 1)
+        return d_queries_keys, d_values, d_log_decays, d_betas.sum(2), d_first, None, None
 
 
 def tree_delta_rule(
@@ -287,10 +291,11 @@ def tree_delta_rule(
     values: Tensor,
     log_decays: Tensor,
     betas: Tensor,
-    tree: tuple[Tensor, list[range], Tensor],
-) -> Tensor:
-    """`tree` is the segments, the ranges of them that have one depth, and each token's subtree's end."""
-    out: Tensor = _TreeDeltaRule.apply(
-        queries_keys, values, log_decays.contiguous(), betas.contiguous(), layer, tree
+    first: Tensor,
+    tree: TreeSegments,
+) -> tuple[Tensor, Tensor]:
+    """The outputs, and the wanted state. `first` is the state that the roots start from."""
+    out, last = _TreeDeltaRule.apply(
+        queries_keys, values, log_decays.contiguous(), betas.contiguous(), first, layer, tree
     )
-    return out
+    return out, last

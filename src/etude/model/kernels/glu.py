@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from etude.model.architecture import Activation
+from etude.model.kernels.launch import early_launch, follow_previous_kernel
 
 _BLOCK = 1024
 
@@ -27,6 +28,7 @@ def _gate_logit(gate: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tens
 def _forward(
     gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr
 ) -> None:
+    follow_previous_kernel()
     row = tl.program_id(0).to(tl.int64) // tl.cdiv(WIDTH, BLOCK)
     columns = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -64,7 +66,7 @@ class _Glu(torch.autograd.Function):
         rows, width = len(gate_up), gate_up.shape[1] // 2
         out = gate_up.new_empty(rows, width)
         ctx.grid, ctx.constants = (rows * -(-width // _BLOCK),), (width, _BLOCK, activation == "gelu_tanh")
-        _forward[ctx.grid](gate_up, out, *ctx.constants)
+        _forward[ctx.grid](gate_up, out, *ctx.constants, **early_launch(out))
         ctx.save_for_backward(gate_up)
         return out
 

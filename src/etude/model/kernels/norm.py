@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from etude.model.kernels.launch import early_launch, follow_previous_kernel
+
 # Backward programs each take many rows, so that few partial weight gradients are left to add up.
 BACKWARD_PROGRAMS = 512
 _ELEMENTS_PER_PROGRAM = 2048
@@ -23,6 +25,7 @@ def _forward(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -71,7 +74,9 @@ class _AddNorm(torch.autograd.Function):
         rows, width = update.shape
         normed, summed = torch.empty_like(update), torch.empty_like(update)
         ctx.constants = (eps, width, 1 << (width - 1).bit_length())
-        _forward[(rows,)](update, residual, weight, normed, summed, *ctx.constants, num_warps=8)
+        _forward[(rows,)](
+            update, residual, weight, normed, summed, *ctx.constants, num_warps=8, **early_launch(update)
+        )
         ctx.save_for_backward(summed, weight)
         return normed, summed
 
@@ -114,6 +119,7 @@ def _rms_forward(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     at, inside = row * WIDTH + columns, (row < rows) & (columns < WIDTH)
@@ -173,7 +179,9 @@ class _RmsNorm(torch.autograd.Function):
         ctx.programs = -(-rows // rows_per_program)
         ctx.constants = (rows, eps, offset, width, block, rows_per_program)
         out = torch.empty_like(inputs)
-        _rms_forward[(ctx.programs,)](inputs, weight, gates, out, *ctx.constants, num_warps=8)
+        _rms_forward[(ctx.programs,)](
+            inputs, weight, gates, out, *ctx.constants, num_warps=8, **early_launch(out)
+        )
         ctx.save_for_backward(inputs, weight, gates)
         return out
 

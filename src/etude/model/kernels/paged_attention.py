@@ -11,6 +11,7 @@ from torch import Tensor
 
 from etude.model.architecture import AttentionLayer
 from etude.model.kernels import softmax
+from etude.model.kernels.launch import early_launch, follow_previous_kernel
 
 MAX_SPLITS = 16
 
@@ -32,6 +33,7 @@ def _store(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -44,15 +46,30 @@ def store(keys: Tensor, values: Tensor, slots: Tensor, addresses: Tensor, layer:
     tokens, heads, width = keys.shape
     keys, values = softmax.with_packed_heads(keys), softmax.with_packed_heads(values)
     block = 1 << (heads * width - 1).bit_length()
-    _store[(tokens,)](
-        keys, values, slots, addresses, layer, keys.stride(0), values.stride(0), heads * width, block
-    )
+    sizes = (keys.stride(0), values.stride(0), heads * width, block)
+    _store[(tokens,)](keys, values, slots, addresses, layer, *sizes, **early_launch(keys))
+
+
+@triton.jit
+def _wholly_visible(
+    entries: tl.tensor, first: int, last: int, position: int, start: int, stop: int, PAGE: tl.constexpr
+) -> tl.tensor:
+    """How many entries in a row, from `first` on, tokens `start` to `stop` all see whole from `position`."""
+    partial = last
+    for chunk in range(first, last, 256):
+        index = chunk + tl.arange(0, 256)
+        entry, listed = entries + index * 4, index < last
+        is_whole = tl.load(entry + 1, listed, 0) + PAGE - 1 <= position
+        is_whole &= (tl.load(entry + 2, listed, 0) <= start) & (tl.load(entry + 3, listed, 0) >= stop)
+        partial = tl.minimum(partial, tl.min(tl.where(is_whole, last, index)))
+    return partial - first
 
 
 @triton.jit(do_not_specialize=["layer", "tokens"])
 def _attend(
     queries: tl.tensor,
     positions: tl.tensor,
+    lookahead: tl.tensor,
     offsets: tl.tensor,
     entries: tl.tensor,
     addresses: tl.tensor,
@@ -72,7 +89,9 @@ def _attend(
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    IS_PREFILL: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     kv_head, tile, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     # The query heads that share a key head are rows of one product, so that head is read once.
     rows = tl.arange(0, ROWS)
@@ -93,6 +112,19 @@ def _attend(
     peak, mass, total = softmax.begin(ROWS, WIDTH)
     if sinks is not None:
         peak, mass = softmax.begin_with_sink(tl.load(sinks + head), split == 0, peak, mass)
+    if IS_PREFILL and WINDOW is None:  # a prefill is bound by arithmetic, so masks cost time
+        earliest = tl.min(tl.where(inside[:, None], position, 2**30))
+        stop = tl.minimum((tile + 1) * TILE, tokens)
+        unmasked = _wholly_visible(entries, first, last, earliest, tile * TILE, stop, PAGE) // (KEYS // PAGE)
+        for block in range(unmasked):
+            slot = (
+                tl.load(entries + (first + block * (KEYS // PAGE) + columns // PAGE) * 4).to(tl.int64) * PAGE
+                + columns % PAGE
+            )
+            at = cache + slot[:, None] * (2 * KV_HEADS * WIDTH) + dims
+            scores = softmax.scores(tl.dot(query, tl.trans(tl.load(at))), scale, SOFTCAP)
+            peak, mass, total = softmax.absorb(scores, tl.load(at + KV_HEADS * WIDTH), peak, mass, total)
+        first += unmasked * (KEYS // PAGE)
     for start in range(first, last, KEYS // PAGE):
         index = start + columns // PAGE
         listed = index < last
@@ -101,7 +133,10 @@ def _attend(
         at = cache + slot[:, None] * (2 * KV_HEADS * WIDTH) + dims
         scores = softmax.scores(tl.dot(query, tl.trans(tl.load(at))), scale, SOFTCAP)
         distance = position - (tl.load(entry + 1, listed, 0) + columns % PAGE)[None, :]
-        visible = distance >= 0
+        if lookahead is None:
+            visible = distance >= 0
+        else:
+            visible = distance >= -tl.load(lookahead + token, inside, 0).to(tl.int32)[:, None]
         if WINDOW is not None:
             visible &= distance < WINDOW
         visible &= token[:, None] >= tl.load(entry + 2, listed, 0)[None, :]
@@ -125,6 +160,7 @@ def _merge(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     row = tl.program_id(0)
     split, dims = tl.arange(0, BLOCK), tl.arange(0, WIDTH)
     part = row * splits + split
@@ -136,7 +172,7 @@ def _merge(
 
 def largest_tile(layer: AttentionLayer) -> int:
     """The most tokens whose queries one program can hold, with all the heads that share a key head."""
-    rows = 128 if layer.width <= 128 else 16384 // layer.width
+    rows = min(64, 16384 // layer.width)
     return max(1, rows * layer.key_heads // layer.query_heads)
 
 
@@ -152,19 +188,23 @@ def attend(
     page_size: int,
     tile: int,
     splits: int | None,
+    lookahead: Tensor | None = None,
 ) -> Tensor:
-    """With `splits`, that many programs share each tile's pages, which fills a GPU from a few tokens."""
+    """With `splits`, that many programs share each tile's pages, which fills a GPU from a few tokens.
+
+    `lookahead` is how many later tokens each one sees, as within some models' images.
+    """
     tokens, heads, width = queries.shape
     queries, kv_heads = softmax.with_packed_heads(queries), layer.key_heads
     group = heads // kv_heads
     rows = max(16, 1 << (tile * group - 1).bit_length())
     out = queries.new_empty(tokens, heads, width)
     parts, log_masses = out, None
-    if splits:
+    if splits and splits > 1:
         parts = queries.new_empty(tokens, heads, splits, width, dtype=torch.float32)
         log_masses = queries.new_empty(tokens, heads, splits, dtype=torch.float32)
     _attend[(kv_heads, -(-tokens // tile), splits or 1)](
-        *(queries, positions, offsets, entries, addresses, sinks, parts, log_masses),
+        *(queries, positions, lookahead, offsets, entries, addresses, sinks, parts, log_masses),
         *(layer.cache_index, tokens, queries.stride(0), layer.scale),
         *(
             kv_heads,
@@ -176,10 +216,15 @@ def attend(
             max(16, min(64, 8192 // width)),
             layer.window,
             layer.softcap,
+            not splits,
         ),
         num_warps=min(8, max(2, rows // 16) * max(1, width // 128)),
-        num_stages=3 if width <= 128 else 2,
+        # Finding a page takes stages of its own. With five, its keys load while those before are in use.
+        num_stages=2 if width > 128 else 5 if splits else 3,
+        **early_launch(out),
     )
-    if splits:
-        _merge[(tokens * heads,)](parts, log_masses, out, splits, width, MAX_SPLITS, num_warps=1)
+    if log_masses is not None:
+        _merge[(tokens * heads,)](
+            parts, log_masses, out, splits, width, MAX_SPLITS, num_warps=1, **early_launch(out)
+        )
     return out

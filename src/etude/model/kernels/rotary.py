@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from etude.model.kernels.launch import early_launch, follow_previous_kernel
 from etude.model.kernels.norm import BACKWARD_PROGRAMS
 
 
@@ -33,6 +34,7 @@ def _forward(
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, BLOCK)[:, None]
     dims = tl.arange(0, HALF)[None, :]
@@ -54,7 +56,9 @@ def _forward(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _backward(
-    d_out: tl.tensor,
+    d_queries: tl.tensor,
+    d_keys: tl.tensor,
+    d_values: tl.tensor,
     heads: tl.tensor,
     angles: tl.tensor,
     gains: tl.tensor,
@@ -71,20 +75,24 @@ def _backward(
     dims = tl.arange(0, HALF)[None, :]
     inside = head < QUERIES + 2 * KEYS
     is_value = head >= QUERIES + KEYS
+    own_kind = tl.where(head < QUERIES, d_queries, tl.where(is_value, d_values, d_keys))
+    heads_of_kind = tl.where(head < QUERIES, QUERIES, KEYS)
+    first_of_kind = tl.where(head < QUERIES, 0, tl.where(is_value, QUERIES + KEYS, QUERIES))
     d_gain_low = tl.zeros([BLOCK, HALF], tl.float32)
     d_gain_high = tl.zeros([BLOCK, HALF], tl.float32)
     for index in range(tl.program_id(0), tokens, tl.num_programs(0)):
         token = tl.cast(index, tl.int64)
         at = (token * (QUERIES + 2 * KEYS) + head) * 2 * HALF + dims
-        d_out_low = tl.load(d_out + at, inside, 0.0).to(tl.float32)
-        d_out_high = tl.load(d_out + at + HALF, inside, 0.0).to(tl.float32)
+        d_out = own_kind + (token * heads_of_kind + head - first_of_kind) * 2 * HALF + dims
+        d_out_low = tl.load(d_out, inside, 0.0).to(tl.float32)
+        d_out_high = tl.load(d_out + HALF, inside, 0.0).to(tl.float32)
         cos = tl.load(angles + token * 2 * HALF + dims)
         sin = tl.load(angles + token * 2 * HALF + HALF + dims)
         d_low, d_high = d_out_low * cos + d_out_high * sin, d_out_high * cos - d_out_low * sin
         if gains is not None:
             gain_low, gain_high = _head_gains(gains, head < QUERIES, HALF)
-            low = tl.load(heads + at, inside, 0.0).to(tl.float32)
-            high = tl.load(heads + at + HALF, inside, 0.0).to(tl.float32)
+            low = tl.load(heads + at, ~is_value, 0.0).to(tl.float32)
+            high = tl.load(heads + at + HALF, ~is_value, 0.0).to(tl.float32)
             inverse = _inverse_rms(low, high, eps, HALF)
             low, high = low * inverse, high * inverse
             d_gain_low += d_low * low
@@ -103,37 +111,36 @@ def _backward(
 
 
 class _Rotate(torch.autograd.Function):
+    """It splits the heads itself, so that their three gradients need not be joined."""
+
     @staticmethod
     def forward(
         ctx: Any, heads: Tensor, angles: Tensor, gains: Tensor | None, eps: float, keys: int
-    ) -> Tensor:
-        tokens, count, width = heads.shape
+    ) -> tuple[Tensor, ...]:
+        tokens, count, width = ctx.shape = heads.shape
         out = torch.empty_like(heads)
         ctx.constants = (eps, count - 2 * keys, keys, width // 2, 1 << (count - 1).bit_length())
-        _forward[(tokens,)](heads, angles, gains, out, *ctx.constants, num_warps=8)
+        _forward[(tokens,)](heads, angles, gains, out, *ctx.constants, num_warps=8, **early_launch(out))
         ctx.save_for_backward(None if gains is None else heads, angles, gains)
-        return out
+        return tuple(out.split([count - 2 * keys, keys, keys], 1))
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, Tensor | None, None, None]:
+    def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, None, Tensor | None, None, None]:
         heads, angles, gains = ctx.saved_tensors
-        d_out = d_out.contiguous()
-        tokens, _, width = d_out.shape
-        d_heads = torch.empty_like(d_out)
-        parts = d_out.new_empty(min(tokens, BACKWARD_PROGRAMS), 2 * width, dtype=torch.float32)
-        _backward[(len(parts),)](
-            d_out, heads, angles, gains, d_heads, parts, tokens, *ctx.constants, num_warps=8
-        )
+        tokens, _, width = ctx.shape
+        d_heads = d_out[0].new_empty(ctx.shape)
+        parts = d_heads.new_empty(min(tokens, BACKWARD_PROGRAMS), 2 * width, dtype=torch.float32)
+        inputs = (*(gradient.contiguous() for gradient in d_out), heads, angles, gains)
+        _backward[(len(parts),)](*inputs, d_heads, parts, tokens, *ctx.constants, num_warps=8)
         return d_heads, None, None if gains is None else parts.sum(0), None, None
 
 
-def rotate(heads: Tensor, angles: Tensor, gains: Tensor | None, eps: float, key_heads: int) -> Tensor:
-    """Rotates `heads`, of shape [tokens, query + key + value heads, width]. Values pass through.
+def rotate(heads: Tensor, angles: Tensor, gains: Tensor | None, eps: float, key_heads: int) -> list[Tensor]:
+    """Splits `heads`, of shape [tokens, query + key + value heads, width], and rotates all but the values.
 
     A row of `angles` is the cosines, then the sines. `gains` is the query norm's weight, then the key norm's.
     """
-    rotated: Tensor = _Rotate.apply(heads, angles, gains, eps, key_heads)
-    return rotated
+    return list(_Rotate.apply(heads, angles, gains, eps, key_heads))
 
 
 @triton.jit(do_not_specialize=["head_stride"])
@@ -151,6 +158,7 @@ def _turn(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    follow_previous_kernel()
     token, head = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)[:, None]
     row = heads + token * token_stride + head.to(tl.int64) * head_stride * WIDTH
     dims = tl.arange(0, BLOCK)[None, :]
@@ -188,6 +196,7 @@ def _turned(heads: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
         cos.shape[-1],
         backward,
         *blocks,
+        **early_launch(out),
     )
     return out
 

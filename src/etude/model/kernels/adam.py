@@ -1,0 +1,58 @@
+"""An AdamW step in one pass over memory, from clipping the gradient to rounding the working weights."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK = 1024
+
+
+@triton.jit
+def _step(
+    masters: tl.tensor,
+    gradients: tl.tensor,
+    means: tl.tensor,
+    squares: tl.tensor,
+    weights: tl.tensor,
+    count: int,
+    clip: float,
+    decay: float,
+    rate: float,
+    unbias: float,
+    mean_share: float,
+    square_share: float,
+    eps: float,
+    BLOCK: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < count
+    gradient = tl.load(gradients + at, inside) * clip
+    mean, square = tl.load(means + at, inside), tl.load(squares + at, inside)
+    master = tl.load(masters + at, inside)
+    mean += (gradient - mean) * mean_share
+    square += (gradient * gradient - square) * square_share
+    master = master * decay - rate * mean / (tl.sqrt(square * unbias) + eps)
+    tl.store(masters + at, master, inside)
+    tl.store(gradients + at, 0.0, inside)
+    tl.store(means + at, mean, inside)
+    tl.store(squares + at, square, inside)
+    tl.store(weights + at, master, inside)
+
+
+def adam_step(
+    tensors: Iterable[tuple[Tensor, ...]], settings: dict[str, Any], step: int, clip: float
+) -> None:
+    """`settings` is a parameter group of PyTorch's AdamW. Gradients are multiplied by `clip`, and zeroed.
+
+    Each item is a master weight, its gradient, Adam's two averages and the working weight, all contiguous.
+    """
+    (beta1, beta2), lr = settings["betas"], settings["lr"]
+    rates = (1.0 - lr * settings["weight_decay"], lr / (1 - beta1**step), 1 / (1 - beta2**step))
+    for own in tensors:
+        count = own[0].numel()
+        _step[(triton.cdiv(count, _BLOCK),)](
+            *own, count, clip, *rates, 1 - beta1, 1 - beta2, settings["eps"], _BLOCK
+        )
