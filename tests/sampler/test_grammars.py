@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from support.batches import OBJECTIVE, accumulate, as_batch, assert_gradients, make_learner
 from support.models import END_ID, VOCAB_SIZE, tiny_model, tiny_tokenizer
 from support.policies import ALL_BACKENDS, CPU, INTERPRETED, NATIVE_BACKENDS, run_requests
-from support.sampling import make_sampler
+from support.sampling import make_sampler, pad_little
 from transformers import generation
 
 from etude.learner.batch import Example, TrainStats
@@ -79,8 +79,9 @@ def check_sampler_and_learner(backend, policy, decoder, reference, sampler):
 
 
 @pytest.mark.parametrize("backend", ALL_BACKENDS)
-def test_the_sampler_and_the_learner_have_the_masked_distribution(backend):
+def test_the_sampler_and_the_learner_have_the_masked_distribution(backend, monkeypatch):
     policy, decoder, reference = backend.load()
+    pad_little(monkeypatch, backend, rows=5)
     check_sampler_and_learner(backend, policy, decoder, reference, make_sampler(decoder))
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from support.models import END_ID
@@ -6,12 +8,13 @@ from support.policies import (
     ARCHITECTURES,
     CPU,
     GPU,
+    GPU_FLOAT32,
     INTERPRETED,
     NATIVE_BACKENDS,
     plain_logprobs,
     run_requests,
 )
-from support.sampling import assert_matches_plain, make_sampler, related_requests
+from support.sampling import assert_matches_plain, make_sampler, pad_little, related_requests
 
 from etude.errors import RunError
 from etude.sampler.embedded.cache import KVCache
@@ -46,6 +49,32 @@ def test_long_prompts_and_many_rows_at_a_real_head_shape():
     requests = related_requests(1, 150, longest=1500)
     sampler = make_sampler(decoder, tokens=2**17, prefill_tokens=4096)
     assert_matches_plain(reference, requests, run_requests(sampler, requests), GPU)
+
+
+@pytest.mark.parametrize("backend", [INTERPRETED, pytest.param(GPU_FLOAT32, marks=pytest.mark.gpu)])
+def test_a_pass_left_running_changes_no_sample_whatever_happens_meanwhile(backend, monkeypatch):
+    _, decoder, reference = backend.load(num_hidden_layers=1)
+    pad_little(monkeypatch, backend, rows=4)
+    requests = [SampleRequest([number + 3] * 5, 16 - 3 * number, 1.0, number << 32) for number in range(3)]
+    requests.append(SampleRequest([9], 2, 1.0, 7, top_logprobs=1))
+    # A reply that asks for its likeliest tokens gains one at a time.
+    expected = run_requests(make_sampler(decoder, end_ids=()), [replace(r, top_logprobs=1) for r in requests])
+
+    sampler, replies, interrupted = make_sampler(decoder, end_ids=()), {}, 0
+    sampler.add(0, requests[0])
+    events = [
+        lambda: sampler.add(1, requests[1]),
+        lambda: sampler.add(3, requests[3]),
+        lambda: (sampler.add(2, requests[2]), sampler.clear_cache()),
+    ]
+    while sampler.busy:
+        replies.update(sampler.step())
+        if interrupted < len(events) and all(one.ahead for one in sampler.scheduler.running):
+            events[interrupted]()
+            interrupted += 1
+    assert interrupted == len(events)
+    assert [replies[number].ids for number in range(4)] == [reply.ids for reply in expected]
+    assert_matches_plain(reference, requests, [replies[number] for number in range(4)], backend)
 
 
 def test_a_reply_depends_only_on_its_seed():

@@ -65,7 +65,7 @@ def test_random_traffic_always_ends_and_reads_the_right_keys_and_states(seed, st
             return
         if (spans := scheduler.schedule_prefill()) and seed % 2:
             spans += scheduler.schedule_piggyback_decodes(spans)
-        spans = spans or scheduler.schedule_decode()[0]
+        spans = spans or scheduler.schedule_decode(limits.decode_steps)
         check_pass(cache, spans, limits, tile=rng.choice([1, 3, 8]), window=rng.choice([None, 1, 7]))
         if state_slots:
             check_states(states, spans)
@@ -90,5 +90,5 @@ def test_a_group_lists_its_shared_pages_once():
         scheduler.add(Sequence(index, SampleRequest([7] * 41, 5, 1.0, 0)))
     for sequence, *_ in scheduler.schedule_prefill():
         sequence.extend([sequence.id], [0.0], 0, ())
-    plan = make_plan(scheduler.schedule_decode()[0], 4, tile=8)
+    plan = make_plan(scheduler.schedule_decode(1), 4, tile=8)
     assert len(plan.entries) == 10 + 4

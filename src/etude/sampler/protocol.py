@@ -6,7 +6,7 @@ from typing import Protocol
 
 from llguidance import LLParserLimits
 
-from etude.records import FinishReason, TokenValues
+from etude.records import FinishReason, PromptIds, PromptImage, TokenValues
 
 # llguidance's own limits bound the work for a grammar and for each token. Its errors may quote neither.
 # A row has an item for each of the gateway's 4,096 choices, or four for each of its 1,000 properties.
@@ -39,7 +39,7 @@ class Filters:
 
 @dataclass(frozen=True)
 class SampleRequest:
-    prompt_ids: list[int]
+    prompt_ids: PromptIds
     max_tokens: int
     temperature: float  # 0 is greedy
     seed: int
@@ -49,6 +49,8 @@ class SampleRequest:
     grammar: Grammar | None = None  # every token is drawn from those that it allows
     filters: Filters | None = None
     top_logprobs: int = 0  # how many of the likeliest tokens to report beside each sampled one
+    routing_from: int = 0  # the first token whose experts are to be reported
+    images: tuple[PromptImage, ...] = field(default=(), repr=False)
 
     @property
     def needs_logits(self) -> bool:
@@ -67,6 +69,7 @@ class SampledTokens:
     token_values: TokenValues = field(default_factory=dict)  # each goes on from the earlier pieces'
     top_logprobs: list[dict[int, float]] = field(default_factory=list)  # for each token, likeliest first
     grammar_error: str = ""  # why the reply ends here, unfinished
+    image_error: str = ""  # why there is no reply
 
 
 class Sampler(Protocol):

@@ -5,17 +5,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from llguidance import LLMatcher
 
 from etude.errors import RunError
+from etude.model.decoder import Decoder
 from etude.model.delta_net import NO_STATE
+from etude.model.image_encoder import EncodedImage, require_encoder, unwrap
+from etude.model.image_inputs import PlacedImages, place_images
+from etude.model.image_processor import ImagesUnsupported
 from etude.records import MASKS, FinishReason, TokenValues
 from etude.sampler.embedded.grammars import GrammarCompiler, Matcher
 from etude.sampler.protocol import SampledTokens, SampleRequest
 
-_COMPILE_WAIT_S = 0.002  # with nothing else to do; new requests are taken in between
+_IDLE_WAIT_S = 0.002  # for a grammar or an image; new requests are taken in between
 
 
 @dataclass(eq=False)
@@ -37,6 +42,9 @@ class Sequence:
     prefixes: list[int] = field(default_factory=list)  # the pool's name for the text up to each full page
     computed: int = 0  # tokens whose keys and values are cached
     values_reported: int = 0  # tokens, from the prompt's first, whose named values were sent
+    recorded: int = 0  # tokens that the drafter knows
+    ahead_row: int | None = None  # in a pass that has its next token, and that the host has not waited for
+    images: PlacedImages = field(default_factory=list)
 
     # With recurrent layers:
     own_slot: int = NO_STATE
@@ -46,15 +54,28 @@ class Sequence:
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt_ids)
         self.needs_logits = self.request.needs_logits
+        self.values_reported = self.request.routing_from
 
     @property
     def tokens_left(self) -> int:
         return self.request.max_tokens - len(self.logprobs)
 
     @property
+    def ahead(self) -> int:
+        return self.ahead_row is not None
+
+    @property
     def next_seed(self) -> int:
         """Each token has its own seed, so neither batching nor pre-emption changes a reply."""
         return (self.request.seed + len(self.tokens)) % 2**62
+
+    def cache_key(self, start: int, stop: int) -> list[Any]:
+        """These tokens, with each image's digest in place of its first one. Their ids tell no two apart."""
+        key: list[Any] = self.tokens[start:stop]
+        for image in self.request.images:
+            if start <= image.start < stop:
+                key[image.start - start] = image.digest
+        return key
 
     def extend(self, tokens: list[int], logprobs: list[float], version: int, end_ids: Collection[int]) -> int:
         """Takes tokens up to the reply's end, and returns how many that was."""
@@ -88,36 +109,42 @@ class Sequence:
 
 
 class EmbeddedSampler(ABC):
-    def __init__(self, end_ids: Collection[int], max_context: int) -> None:
+    def __init__(self, end_ids: Collection[int], max_context: int, decoder: Decoder | None = None) -> None:
         self.max_context = max_context
         self.version = 0  # of the weights
         self.tokens_sampled = 0
+        self.tokens_decoded = 0  # those after the first of each reply
+        self.drafts_accepted = 0
         self._end_ids = frozenset(end_ids)
         self._sequences: dict[int, Sequence] = {}
         self._grammars = GrammarCompiler()
         self._compiling: dict[int, tuple[Sequence, Future[tuple[LLMatcher, int]]]] = {}
+        self._decoder = decoder
+        self._encoding: dict[int, tuple[Sequence, dict[str, EncodedImage]]] = {}  # with the images so far
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences or self._compiling)
+        return bool(self._sequences or self._compiling or self._encoding)
 
     def add(self, request_id: int, request: SampleRequest) -> None:
         sequence = Sequence(request_id, request)
+        if request.images:
+            self._encoding[request_id] = sequence, {}
         if request.grammar:
             compiled = self._grammars.compile(request.grammar, self._end_ids.union(request.end_ids))
             self._compiling[request_id] = sequence, compiled
-        else:
-            self._admit(sequence)
+        self._admit_if_ready(sequence)
 
     def cancel(self, request_id: int) -> None:
         self._compiling.pop(request_id, None)
+        self._encoding.pop(request_id, None)
         if sequence := self._sequences.pop(request_id, None):
             self._end(sequence)
 
     @torch.no_grad()
     def step(self) -> list[tuple[int, SampledTokens]]:
         """Does one pass of work. Returns finished replies, and the new tokens of streamed ones."""
-        if (refused := self._admit_compiled()) or not self._sequences:
+        if (refused := self._admit_encoded() + self._admit_compiled()) or not self._sequences:
             return refused
         due = [sequence for sequence in self._extend() if sequence.finish_reason or sequence.request.stream]
         reports = [
@@ -128,22 +155,53 @@ class EmbeddedSampler(ABC):
                 self.cancel(sequence.id)
         return reports
 
-    def _admit(self, sequence: Sequence) -> None:
-        self._sequences[sequence.id] = sequence
-        self._start(sequence)
+    def _admit_if_ready(self, sequence: Sequence) -> None:
+        if sequence.id not in self._compiling and sequence.id not in self._encoding:
+            self._sequences[sequence.id] = sequence
+            self._start(sequence)
+
+    def _admit_encoded(self) -> list[tuple[int, SampledTokens]]:
+        """Returns the replies of those whose images could not be used."""
+        if not self._encoding:
+            return []
+        waiting, refused = list(self._encoding.values()), []
+        wanted = [
+            image for one, known in waiting for image in one.request.images if image.digest not in known
+        ]
+        try:
+            found = require_encoder(self._decoder).poll(wanted, 0 if self._sequences else _IDLE_WAIT_S)
+        except ImagesUnsupported as error:
+            found = {image.digest: error for image in wanted}
+        for sequence, known in waiting:
+            images = sequence.request.images
+            try:
+                known |= {
+                    image.digest: unwrap(found[image.digest]) for image in images if image.digest in found
+                }
+                if any(image.digest not in known for image in images):
+                    continue
+                sequence.images = place_images(sequence.tokens, images, known)
+            except ImagesUnsupported as error:
+                self.cancel(sequence.id)
+                refused.append((sequence.id, SampledTokens([], [], [], "length", image_error=str(error))))
+            else:
+                del self._encoding[sequence.id]
+                self._admit_if_ready(sequence)
+        return refused
 
     def _admit_compiled(self) -> list[tuple[int, SampledTokens]]:
         """Returns the replies of those whose grammars were refused."""
         if not self._sequences:
-            wait({compiled for _, compiled in self._compiling.values()}, _COMPILE_WAIT_S, FIRST_COMPLETED)
+            wait({compiled for _, compiled in self._compiling.values()}, _IDLE_WAIT_S, FIRST_COMPLETED)
         refused = []
         for sequence, compiled in [pair for pair in self._compiling.values() if pair[1].done()]:
             del self._compiling[sequence.id]
             sequence.matcher = Matcher(*compiled.result())
             if error := sequence.matcher.error:
+                self.cancel(sequence.id)
                 refused.append((sequence.id, SampledTokens([], [], [], "length", grammar_error=error)))
             else:
-                self._admit(sequence)
+                self._admit_if_ready(sequence)
         return refused
 
     def _token_values(self, sequences: list[Sequence]) -> list[TokenValues]:
@@ -163,10 +221,15 @@ class EmbeddedSampler(ABC):
     def _extend(self) -> list[Sequence]:
         """Returns the sequences that gained tokens."""
 
-    def _append(self, sequence: Sequence, tokens: list[int], logprobs: list[float]) -> None:
+    def _append(self, sequence: Sequence, tokens: list[int], logprobs: list[float]) -> int:
+        """Returns how many of them the reply took."""
         if not math.isfinite(sum(logprobs)):
             raise RunError(
                 "The model's outputs are not finite, so its weights are damaged or training diverged. "
                 "Lower the learning rate and start a new run."
             )
-        self.tokens_sampled += sequence.extend(tokens, logprobs, self.version, self._end_ids)
+        is_decoding = bool(sequence.logprobs)
+        taken = sequence.extend(tokens, logprobs, self.version, self._end_ids)
+        self.tokens_sampled += taken
+        self.tokens_decoded += taken * is_decoding
+        return taken

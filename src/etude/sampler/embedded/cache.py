@@ -11,6 +11,8 @@ from etude.model.decoder import Decoder
 
 Shape = tuple[int, ...]
 
+_SLOTS_ZEROED_AHEAD = 4096
+
 
 def _shapes(decoder: Decoder) -> tuple[dict[int, Shape], list[Shape], list[Shape]]:
     """Of one slot in each layer: for keys and values, for the delta rule, and for its convolution."""
@@ -41,6 +43,7 @@ class KVCache:
         architecture, self._model = decoder.architecture, decoder.model
         self._shapes = _shapes(decoder)
         self._state_slots = state_slots
+        self._zeroed = 0
         self.layers: dict[int, Tensor] = {}  # [slots, key or value, heads, width]
         self.states: list[Tensor] = []
         self.conv_states: list[Tensor] = []
@@ -56,7 +59,7 @@ class KVCache:
         if self.layers:
             return
         dtype, (keys_values, state_shapes, conv_shapes) = self._model.dtype, self._shapes
-        layers = {index: self._zeros((slots, *shape), dtype) for index, shape in keys_values.items()}
+        layers = {i: self._table.new_empty(slots, *shape, dtype=dtype) for i, shape in keys_values.items()}
         # A state is always written before it is read.
         states = [
             self._table.new_empty(self._state_slots, *shape, dtype=torch.float32) for shape in state_shapes
@@ -70,6 +73,16 @@ class KVCache:
                 row[index] = tensor.data_ptr()
         self._table.copy_(torch.from_numpy(table))
         self.layers, self.states, self.conv_states = layers, states, conv_states
+        self._zeroed = 0
+
+    def zero_through(self, slots: int) -> None:
+        """Unwritten slots are read and given no weight, which would not cancel a stray NaN.
+
+        Most steps use a small part of the cache, so the rest is never touched.
+        """
+        if slots > self._zeroed and self.layers:
+            start, self._zeroed = self._zeroed, slots + _SLOTS_ZEROED_AHEAD
+            torch._foreach_zero_([layer[start : self._zeroed] for layer in self.layers.values()])
 
     def free(self) -> None:
         self.layers, self.states, self.conv_states = {}, [], []
@@ -78,9 +91,3 @@ class KVCache:
         """By cache slot, so that a sequence which takes a cached page also has its tokens' routing."""
         self.routing[:, layer.index, : layer.top_k].index_copy_(0, slots, chosen.to(self.routing.dtype))
         return chosen
-
-    def _zeros(self, shape: Shape, dtype: torch.dtype) -> Tensor:
-        # Unwritten slots are read and given no weight, which would not cancel a stray NaN.
-        if self._table.is_cpu and dtype == torch.float32:
-            return torch.from_numpy(np.zeros(shape, np.float32))  # costs memory only where it is used
-        return self._table.new_zeros(shape, dtype=dtype)

@@ -1,7 +1,8 @@
 """Prefill and decode passes on Triton kernels, replayed from CUDA graphs where launches would dominate."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,22 +12,35 @@ from torch import Tensor
 
 from etude.model.architecture import AttentionLayer, ExpertLayer, RecurrentLayer
 from etude.model.decoder import Decoder
+from etude.model.device import upload
+from etude.model.image_inputs import overlaps
 from etude.model.kernels import paged_attention
 from etude.model.kernels.convolution import convolve_from_states
 from etude.model.kernels.delta_rule import advance_states
 from etude.model.kernels.vocabulary import sample_tokens
 from etude.sampler.embedded.base import Sequence
 from etude.sampler.embedded.cache import KVCache
+from etude.sampler.embedded.drafts import MAX_GAIN, MAX_ROWS, Drafts
 from etude.sampler.embedded.graphs import Graphs
 from etude.sampler.embedded.logits import process_logits
 from etude.sampler.embedded.pages import SCRATCH_PAGE
-from etude.sampler.embedded.plan import Plan, Sampled, completing, make_plan, span_ids, span_segments
+from etude.sampler.embedded.plan import (
+    Plan,
+    Sampled,
+    completing,
+    make_plan,
+    span_batch,
+    span_ids,
+    span_segments,
+    span_shifts,
+)
 from etude.sampler.embedded.scheduler import SchedulerLimits, Span
 
-_DECODE_TILE = 8
+_DECODE_TILE = 4
+_DRAFT_TILE = 32  # for every width, so that one kernel is compiled
 _DECODE_SIZES = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 _PREFILL_SIZES = (64, 128, 256, 512, 768, 1024, 1536, 2048)
-_PROGRAMS_TO_FILL_A_GPU = 512
+_PROGRAMS_TO_FILL_A_GPU = 256
 
 # Attention layers with the same window and largest tile share a plan.
 _PlanKey = tuple[int | None, int]
@@ -36,15 +50,29 @@ def _plan_key(layer: AttentionLayer) -> _PlanKey:
     return layer.window, paged_attention.largest_tile(layer)
 
 
-def _tile(key: _PlanKey, is_decode: bool) -> int:
-    return min(key[1], _DECODE_TILE) if is_decode else key[1]
+def _tile(key: _PlanKey, decode_tile: int | None) -> int:
+    return min(key[1], decode_tile or key[1])
 
 
 def _fill(buffer: Tensor, data: ArrayLike, size: int, padding: float = 0) -> None:
     given = np.asarray(data)
     padded = np.full((size, *given.shape[1:]), padding, given.dtype)
     padded[: len(given)] = given
-    buffer[:size].copy_(torch.from_numpy(padded), non_blocking=True)
+    source = torch.from_numpy(padded)
+    buffer[:size].copy_(source.pin_memory() if buffer.is_cuda else source, non_blocking=True)
+
+
+def _download(ids: Tensor, logprobs: Tensor) -> Callable[[], Sampled]:
+    """Starts the copy. Its result waits for that, and not for work that is queued later."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in (ids, logprobs)]
+    copied = torch.cuda.current_stream().record_event() if ids.is_cuda else None
+
+    def wait() -> Sampled:
+        if copied:
+            copied.synchronize()
+        return list(zip(copies[0].tolist(), copies[1].tolist(), strict=True))
+
+    return wait
 
 
 @dataclass(frozen=True)
@@ -57,25 +85,33 @@ class _KernelMixer:
     slots: Tensor
     plans: dict[_PlanKey, tuple[Tensor, Tensor]]
     segments: Tensor
-    is_decode: bool
+    decode_tile: int | None  # None in a prefill
+    lookahead: dict[bool, Tensor] = field(default_factory=dict)
 
     def attend(
         self, layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
     ) -> Tensor:
         if layer.stores_keys:
             paged_attention.store(keys, values, self.slots, self.cache.addresses, layer.index)
-        tile, splits = _tile(_plan_key(layer), self.is_decode), None
-        if self.is_decode:
+        tile, splits = _tile(_plan_key(layer), self.decode_tile), None
+        if self.decode_tile:
             programs = -(-len(queries) // tile) * layer.key_heads
             splits = min(paged_attention.MAX_SPLITS, -(-_PROGRAMS_TO_FILL_A_GPU // programs))
         layout = (self.positions, *self.plans[_plan_key(layer)], self.cache.addresses)
         return paged_attention.attend(
-            layer, queries, sinks, *layout, page_size=self.page_size, tile=tile, splits=splits
+            layer,
+            queries,
+            sinks,
+            *layout,
+            page_size=self.page_size,
+            tile=tile,
+            splits=splits,
+            lookahead=self.lookahead.get(bool(layer.window)),
         )
 
     def convolve(self, layer: RecurrentLayer, inputs: Tensor, weight: Tensor) -> Tensor:
         return convolve_from_states(
-            layer, inputs, weight, self.segments, self.cache.conv_addresses, self.is_decode
+            layer, inputs, weight, self.segments, self.cache.conv_addresses, bool(self.decode_tile)
         )
 
     def delta_rule(
@@ -98,6 +134,9 @@ class KernelRunner:
         self._decoder = decoder
         self._cache = cache
         self._page_size = limits.page_size
+        self._last_position = max_context - 1
+        # A graph is known by its work, so each width must keep one.
+        self._draft_step_for = functools.cache(lambda *given: functools.partial(self._draft_step, *given))
 
         def buffer(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=model.device)
@@ -105,17 +144,19 @@ class KernelRunner:
         rows = _DECODE_SIZES[-1]
         tokens = max(limits.prefill_tokens, _PREFILL_SIZES[-1])
         self._ids, self._positions, self._slots = buffer(tokens), buffer(tokens), buffer(tokens)
+        self._shifts: Tensor | None = None  # of rotary positions, once an image has moved any
         self._plans: dict[_PlanKey, tuple[Tensor, Tensor]] = {}
         for window, tile in set(map(_plan_key, decoder.architecture.attention.values())):
-            reach = min(max_context, (window or max_context) + tile) + limits.decode_steps
+            reach = min(max_context, (window or max_context) + tile) + max(limits.decode_steps, MAX_GAIN)
             entries = (rows + tokens // tile + 1) * (reach // limits.page_size + 2)
             self._plans[window, tile] = (
                 buffer(tokens + 1, dtype=torch.int32),
                 buffer(entries, 4, dtype=torch.int32),
             )
         self._segments = buffer(rows, 4, dtype=torch.int32)
-        self._seeds, self._temperatures = buffer(rows), buffer(rows, dtype=torch.float32)
+        self._seeds, self._temperatures = buffer(rows), buffer(MAX_ROWS, dtype=torch.float32)
         self._logprobs = buffer(rows, dtype=torch.float32)
+        self._ahead_ids, self._ahead_logprobs = buffer(rows), buffer(rows, dtype=torch.float32)
         self._hidden = buffer(
             _PREFILL_SIZES[-1], model.get_output_embeddings().in_features, dtype=model.dtype
         )
@@ -124,42 +165,81 @@ class KernelRunner:
     def uses_graphs(self) -> bool:
         return not self._graphs.waits_for_host
 
-    def prefill(self, spans: list[Span]) -> Sampled:
-        tokens = sum(span.stop - span.start for span in spans)
+    def prefill(self, spans: list[Span]) -> Callable[[], Sampled]:
+        tokens, (sequences, last_rows) = sum(span.stop - span.start for span in spans), completing(spans)
+        rows = upload(np.array(last_rows or [0]), self._ids.device)
         size = next((size for size in _PREFILL_SIZES if size >= tokens), None)
-        if size is None:  # long enough for the launches to hide behind the work
+        if self._shifts is None and any(image.shift for span in spans for _, image in span.sequence.images):
+            self._shifts, self._graphs = torch.zeros_like(self._positions), Graphs(self._ids.device)
+        if any(overlaps(span.sequence.images, range(span.start, span.stop)) for span in spans):
+            hidden = self._forward_with_images(spans, rows)
+        elif size is None:  # long enough for the launches to hide behind the work
             self._load(spans, tokens)
-            hidden = self._forward(tokens, segments=len(spans))
+            hidden = self._forward(tokens, segments=len(spans), rows=rows)
         else:
             replay = self._graph(self._prefill_pass, size)
             self._load(spans, size)
             replay()
-            hidden = self._hidden
-        sequences, rows = completing(spans)
-        if not sequences:
-            return []
-        return self._sample_once(hidden[torch.tensor(rows).to(hidden.device, non_blocking=True)], sequences)
+            hidden = self._hidden[rows]
+        return self._sample_once(hidden, sequences) if sequences else list
 
     def decode(self, spans: list[Span], steps: int) -> Sampled:
-        """Each step feeds the next on the device, so the host waits once for all of them."""
-        rows = len(spans)
-        size = next(size for size in _DECODE_SIZES if size >= rows)
+        """Each pass feeds the next on the device, so the host waits once for all but the last.
+
+        That one keeps the device busy while the host takes the tokens and plans the next passes.
+        """
+        rows, device = len(spans), self._ids.device
+        size = self.batch_size(rows)
         sequences = [span.sequence for span in spans]
         if any(sequence.needs_logits for sequence in sequences):
+            for sequence in sequences:  # that token is simply drawn again
+                sequence.ahead_row = None
             replay = self._graph(self._decode_pass, size)
-            self._load(spans, size, decode_steps=1)
+            self._load(spans, size, _DECODE_TILE)
             replay()  # the host works out the masks while the device runs this
-            return self._sample_once(self._hidden[:rows], sequences)
+            return self._sample_once(self._hidden[:rows], sequences)()
         replay = self._graph(self._decode_step, size)
-        plan = self._load(spans, size, steps)
+        ahead = [sequence.ahead for sequence in sequences]
+        moved = [
+            Span(one, a + n, b + n, *states) for (one, a, b, *states), n in zip(spans, ahead, strict=True)
+        ]
+        slots = upload(self._load(moved, size, _DECODE_TILE, steps).slots, device)
         self._load_sampling_params(sequences, size)
-        ids, logprobs = [], []
-        for slots in torch.from_numpy(plan.slots).to(self._slots.device, non_blocking=True):
-            self._slots[:rows] = slots
+        earlier = upload(np.array([-1 if s.ahead_row is None else s.ahead_row for s in sequences]), device)
+        ids, logprobs = [self._ahead_ids[earlier]], [self._ahead_logprobs[earlier]]
+        self._ids[:rows] = ids[0].where(earlier >= 0, self._ids[:rows])
+
+        # A recurrent state cannot be taken back, as drawing a token again would need.
+        runs_ahead = steps > 1 and not self._decoder.architecture.recurrent
+        runs_ahead &= any(sequence.tokens_left > steps + sequence.ahead for sequence in sequences)
+        for step in range(steps - runs_ahead):
+            self._slots[:rows] = slots[step]
             replay()
             ids.append(self._ids[:rows].clone())
             logprobs.append(self._logprobs[:rows].clone())
-        return list(zip(torch.stack(ids, 1).tolist(), torch.stack(logprobs, 1).tolist(), strict=True))
+        wait = _download(torch.stack(ids, 1), torch.stack(logprobs, 1))
+        if runs_ahead:
+            self._slots[:rows] = slots[-1]
+            replay()
+            self._ahead_ids[:rows], self._ahead_logprobs[:rows] = self._ids[:rows], self._logprobs[:rows]
+        for row, sequence in enumerate(sequences):
+            sequence.ahead_row = row if runs_ahead else None
+        return [(own[1 - n :], scores[1 - n :]) for (own, scores), n in zip(wait(), ahead, strict=True)]
+
+    def speculate(self, spans: list[Span], steps: int, drafts: Drafts) -> None:
+        sequences, width = [span.sequence for span in spans], spans[0].stop - spans[0].start
+        work, size = self._draft_step_for(drafts, width), self.batch_size(len(spans))
+        if (work, size) not in self._graphs:
+            drafts.clear()
+        replay = self._graph(work, size)
+        drafts.load(sequences, self._load_plans(spans, size * width, _DRAFT_TILE, steps).slots)
+        temperatures = np.array([one.request.temperature for one in sequences], np.float32)
+        _fill(self._temperatures, temperatures.repeat(width), size * width)
+        for _ in range(steps):
+            replay()
+
+    def batch_size(self, sequences: int) -> int:
+        return next(size for size in _DECODE_SIZES if size >= sequences)
 
     def _graph(self, work: Callable[[int], None], size: int) -> Callable[[], Any]:
         if (work, size) not in self._graphs:
@@ -173,12 +253,20 @@ class KernelRunner:
                 buffer.zero_()
         return self._graphs.get(work, size)
 
-    def _load(self, spans: list[Span], size: int, decode_steps: int = 0) -> Plan:
+    def _load_plans(self, spans: list[Span], size: int, decode_tile: int | None, steps: int) -> Plan:
         for key, (offsets, entries) in self._plans.items():
-            plan = make_plan(spans, self._page_size, _tile(key, decode_steps > 0), decode_steps or 1, key[0])
+            plan = make_plan(spans, self._page_size, _tile(key, decode_tile), steps, key[0])
             _fill(offsets, plan.offsets, -(-size // plan.tile) + 1, len(plan.entries))
             _fill(entries, plan.entries, len(plan.entries))
-        _fill(self._ids, span_ids(spans), size)
+        if self._shifts is not None:
+            _fill(self._shifts, span_shifts(spans), size)
+        return plan
+
+    def _load(self, spans: list[Span], size: int, decode_tile: int | None = None, steps: int = 1) -> Plan:
+        plan = self._load_plans(spans, size, decode_tile, steps)
+        _fill(
+            self._ids, [span.sequence.tokens[-1] for span in spans] if decode_tile else span_ids(spans), size
+        )
         _fill(self._positions, plan.positions, size)
         _fill(self._slots, plan.slots[0], size, SCRATCH_PAGE * self._page_size)
         if self._decoder.architecture.recurrent:
@@ -186,34 +274,73 @@ class KernelRunner:
         return plan
 
     def _load_sampling_params(self, sequences: list[Sequence], size: int) -> None:
-        _fill(self._seeds, [sequence.next_seed for sequence in sequences], size)
+        _fill(self._seeds, [sequence.next_seed + sequence.ahead for sequence in sequences], size)
         _fill(self._temperatures, np.array([one.request.temperature for one in sequences], np.float32), size)
 
     def _prefill_pass(self, size: int) -> None:
         self._hidden[:size] = self._forward(size, segments=size)
 
     def _decode_pass(self, size: int) -> None:
-        self._hidden[:size] = self._forward(size, size, is_decode=True)
+        self._hidden[:size] = self._forward(size, size, _DECODE_TILE)
 
     def _decode_step(self, size: int) -> None:
-        logits = self._decoder.logits(self._forward(size, size, is_decode=True))
+        logits = self._decoder.logits(self._forward(size, size, _DECODE_TILE))
         self._ids[:size], self._logprobs[:size] = self._sample(logits)
         self._positions[:size] += self._slots[:size] >= self._page_size  # padding stays at position 0
+        self._positions[:size].clamp_(max=self._last_position)  # a finished reply is decoded on with the rest
         self._seeds[:size] += 1
         if self._decoder.architecture.recurrent:  # a first step may have read a snapshot
             self._segments[:, 2] = self._segments[:, 3]
 
-    def _forward(self, size: int, segments: int, is_decode: bool = False) -> Tensor:
+    def _draft_step(self, drafts: Drafts, width: int, size: int) -> None:
+        ids, positions, slots, seeds = drafts.propose(size, width)
+        mixer = _KernelMixer(
+            self._cache, self._page_size, positions, slots, self._plans, self._segments, _DRAFT_TILE
+        )
+        logits = self._decoder.logits(self._decoder(ids, self._shifted(positions), mixer))
+        drafts.accept(ids, *sample_tokens(logits, self._temperatures[: len(ids)], seeds), width)
+
+    def _forward(
+        self, size: int, segments: int, decode_tile: int | None = None, rows: Tensor | None = None
+    ) -> Tensor:
         positions, slots = self._positions[:size], self._slots[:size]
         mixer = _KernelMixer(
-            self._cache, self._page_size, positions, slots, self._plans, self._segments[:segments], is_decode
+            self._cache,
+            self._page_size,
+            positions,
+            slots,
+            self._plans,
+            self._segments[:segments],
+            decode_tile,
         )
-        return self._decoder(self._ids[:size], positions, mixer)
+        return self._decoder(self._ids[:size], self._shifted(positions), mixer, rows)
 
-    def _sample_once(self, hidden: Tensor, sequences: list[Sequence]) -> Sampled:
+    def _shifted(self, positions: Tensor) -> Tensor:
+        return positions if self._shifts is None else positions + self._shifts[: len(positions)]
+
+    def _forward_with_images(self, spans: list[Span], rows: Tensor) -> Tensor:
+        """No graph holds it, so it has tensors of its own, of any size."""
+        device, plans = self._ids.device, {}
+        ids, positions, images, lookahead = span_batch(spans, device)
+        for window, tile in self._plans:
+            plan = make_plan(spans, self._page_size, tile, 1, window, lookahead.get(bool(window)))
+            plans[window, tile] = upload(plan.offsets, device), upload(plan.entries, device)
+        mixer = _KernelMixer(
+            self._cache,
+            self._page_size,
+            upload(plan.positions, device),
+            upload(plan.slots[0], device),
+            plans,
+            upload(span_segments(spans).astype(np.int32), device),
+            None,
+            {has_window: upload(counts, device) for has_window, counts in lookahead.items()},
+        )
+        return self._decoder(ids, positions, mixer, rows, images)
+
+    def _sample_once(self, hidden: Tensor, sequences: list[Sequence]) -> Callable[[], Sampled]:
         self._load_sampling_params(sequences, len(sequences))
         ids, logprobs = self._sample(process_logits(self._decoder.logits(hidden), sequences))
-        return list(zip(ids[:, None].tolist(), logprobs[:, None].tolist(), strict=True))
+        return _download(ids[:, None], logprobs[:, None])
 
     def _sample(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         rows = len(logits)

@@ -1,5 +1,6 @@
 """Continuous batching over a paged cache."""
 
+import time
 from collections.abc import Collection
 
 import numpy as np
@@ -10,12 +11,17 @@ from etude.model.device import free_memory
 from etude.records import ROUTING, TokenValues
 from etude.sampler.embedded.base import EmbeddedSampler, Sequence
 from etude.sampler.embedded.cache import KVCache, bytes_per_state, bytes_per_token
-from etude.sampler.embedded.plan import ModelRunner, completing
-from etude.sampler.embedded.scheduler import Scheduler, SchedulerLimits
+from etude.sampler.embedded.drafter import Drafter
+from etude.sampler.embedded.drafts import MAX_PASSES, MAX_ROWS, Drafts
+from etude.sampler.embedded.plan import ModelRunner, Sampled, completing
+from etude.sampler.embedded.scheduler import Scheduler, SchedulerLimits, Span
 from etude.sampler.embedded.torch_runner import TorchRunner
+from etude.sampler.embedded.widths import NO_DRAFTS, WidthChooser
 
 _CPU_CACHE_BYTES = 2 * 2**30
 _GPU_WORKSPACE_BYTES = 2 * 2**30  # for a prefill's activations, logits and the graphs
+_PREFILLS_AT_ONCE = 4  # new requests and cancellations wait for them
+_TOKENS_REHEARSED = 16  # of each reply
 
 
 def choose_limits(decoder: Decoder, max_context: int) -> SchedulerLimits:
@@ -49,9 +55,15 @@ def choose_limits(decoder: Decoder, max_context: int) -> SchedulerLimits:
 
 class PagedSampler(EmbeddedSampler):
     def __init__(
-        self, decoder: Decoder, end_ids: Collection[int], max_context: int, limits: SchedulerLimits
+        self,
+        decoder: Decoder,
+        end_ids: Collection[int],
+        max_context: int,
+        limits: SchedulerLimits,
+        widths: tuple[int, ...] = NO_DRAFTS,
     ) -> None:
-        super().__init__(end_ids, min(max_context, limits.max_context))
+        """`widths` are the rows that a sequence may have in a decoding pass: its last token, and drafts."""
+        super().__init__(end_ids, min(max_context, limits.max_context), decoder)
         self.scheduler = Scheduler(limits)
         self.tokens_prefilled = 0
         self._cache = KVCache(decoder, limits.pages * limits.page_size, limits.state_slots)
@@ -62,6 +74,12 @@ class PagedSampler(EmbeddedSampler):
             self._runner = KernelRunner(decoder, self._cache, limits, self.max_context)
         else:
             self._runner = TorchRunner(decoder, self._cache, limits)
+        self._speculates = widths != NO_DRAFTS
+        if self._speculates:
+            assert not decoder.architecture.recurrent
+            self.chooser = WidthChooser(widths)
+            self._drafter = Drafter(decoder.model.device)
+            self._drafts = Drafts(self._drafter, self.max_context, decoder.uses_kernels)
 
     @property
     def uses_graphs(self) -> bool:
@@ -76,19 +94,79 @@ class PagedSampler(EmbeddedSampler):
 
     def _end(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
+        if self._speculates:
+            self._drafter.keep_reply(sequence)
 
     def _extend(self) -> list[Sequence]:
         self._allocate_cache()
         if spans := self.scheduler.schedule_prefill():
+            return self._prefill(spans)
+        if any(sequence.needs_logits for sequence in self.scheduler.running):
+            return self._decode(1)
+        if self._speculates:
+            return self._decode_at_best_width()
+        return self._decode(min(self.scheduler.limits.decode_steps, self._passes_left()))
+
+    def _prefill(self, spans: list[Span]) -> list[Sequence]:
+        """A device is given a few passes at once, and works on one while the host plans the next."""
+        started = []
+        while spans:
             self.tokens_prefilled += sum(span.stop - span.start for span in spans)
             # Without graphs a pass costs much the same with a few more rows. With them, decoding is
             # faster on its own, where each row's pages are split among many programs.
-            if isinstance(self._runner, TorchRunner):
+            if is_synchronous := isinstance(self._runner, TorchRunner):
                 spans += self.scheduler.schedule_piggyback_decodes(spans)
-            sampled = self._runner.prefill(spans)
-        else:
-            spans, steps = self.scheduler.schedule_decode()
-            sampled = self._runner.decode(spans, steps)
+            self._zero_new_pages()
+            started.append((spans, self._runner.prefill(spans)))
+            spans = (
+                []
+                if is_synchronous or len(started) == _PREFILLS_AT_ONCE
+                else self.scheduler.schedule_prefill()
+            )
+        return [sequence for spans, wait in started for sequence in self._take(spans, wait())]
+
+    def _passes_left(self) -> int:
+        return max(1, *(sequence.tokens_left - sequence.ahead for sequence in self.scheduler.running))
+
+    def _decode_at_best_width(self) -> list[Sequence]:
+        running, chooser = self.scheduler.running, self.chooser
+        batch_size = self._runner.batch_size(len(running))
+        width = chooser.choose(batch_size, MAX_ROWS // batch_size)
+        most_steps, left = self.scheduler.limits.decode_steps, self._passes_left()
+        if width > 1:  # a pass gains about two tokens
+            most_steps, left = min(most_steps, MAX_PASSES), -(-left // 2)
+        steps, started = min(most_steps, left), time.perf_counter()
+        was_ahead = any(sequence.ahead for sequence in running)
+        sequences = self._speculate(steps, width) if width > 1 else self._decode(steps)
+        if steps == most_steps:
+            awaited = steps + was_ahead - any(sequence.ahead for sequence in sequences)
+            chooser.note_cost(batch_size, width, (time.perf_counter() - started) / awaited)
+        if chooser.needs_rehearsal(width):
+            chooser.note_guesses(*self._drafter.rehearse(sequences, _TOKENS_REHEARSED))
+        return sequences
+
+    def _decode(self, steps: int) -> list[Sequence]:
+        spans = self.scheduler.schedule_decode(steps)
+        self._zero_new_pages()
+        return self._take(spans, self._runner.decode(spans, steps))
+
+    def _speculate(self, steps: int, width: int) -> list[Sequence]:
+        for sequence in self.scheduler.running:  # that token is simply drawn again
+            sequence.ahead_row = None
+        spans = self.scheduler.schedule_decode(steps, width)
+        self._zero_new_pages()
+        sequences, rows = [span.sequence for span in spans], []
+        self._drafter.record(sequences)
+        self._runner.speculate(spans, steps, self._drafts)
+        for sequence, gain in zip(sequences, self._drafts.read(len(spans)), strict=True):
+            rows += gain.rows[: self._append(sequence, gain.tokens, gain.logprobs)]
+            self.scheduler.advance(sequence, len(sequence.tokens) - 1)
+        accepted = len(rows) - rows.count(0)
+        self.drafts_accepted += accepted
+        self.chooser.note_guesses(accepted, len(rows) - rows.count(width - 1))
+        return sequences
+
+    def _take(self, spans: list[Span], sampled: Sampled) -> list[Sequence]:
         sequences, _ = completing(spans)
         for sequence, (tokens, logprobs) in zip(sequences, sampled, strict=True):
             self._append(sequence, tokens, logprobs)
@@ -105,6 +183,9 @@ class PagedSampler(EmbeddedSampler):
             sequence.values_reported = sequence.computed
         routing = self._cache.routing[torch.from_numpy(np.concatenate(slots))].cpu()
         return [{ROUTING: part.numpy().tobytes()} for part in routing.split(list(map(len, slots)))]
+
+    def _zero_new_pages(self) -> None:
+        self._cache.zero_through(self.scheduler.pages_touched * self.scheduler.limits.page_size)
 
     def _allocate_cache(self) -> None:
         """Another program may have taken memory since the cache was sized."""

@@ -8,7 +8,7 @@ from etude.sampler.embedded.base import Sequence
 SCRATCH_PAGE = 0  # never lent: padding writes here
 
 # A full page is known by the text before it and its own tokens, so a match is exact, not a hash.
-_Key = tuple[int, tuple[int, ...]]
+_Key = tuple[int, tuple[int | str, ...]]
 
 
 class PagePool:
@@ -20,7 +20,7 @@ class PagePool:
 
     def clear(self) -> None:
         """Forgets all text. No sequence may hold a page."""
-        self._unused_from = SCRATCH_PAGE + 1
+        self.unused_from = SCRATCH_PAGE + 1
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # reusable text, longest idle first
         self._holders: dict[int, int] = {}
@@ -29,16 +29,19 @@ class PagePool:
 
     @property
     def available(self) -> int:
-        return self._pages - self._unused_from + len(self._blank) + len(self._idle)
+        return self._pages - self.unused_from + len(self._blank) + len(self._idle)
 
     def match(self, sequence: Sequence) -> list[tuple[int, int]]:
         """The pages that hold its start, and their prefixes. Its last token is left, for the logits."""
         found: list[tuple[int, int]] = []
-        for start in range(0, len(sequence.tokens) - self.page_size, self.page_size):
-            key = (found[-1][1] if found else 0, tuple(sequence.tokens[start : start + self.page_size]))
-            if (page := self._by_key.get(key)) is None:
+        prefix = 0
+        for tokens in zip(
+            *[iter(sequence.cache_key(0, len(sequence.tokens) - 1))] * self.page_size, strict=False
+        ):
+            if (page := self._by_key.get((prefix, tokens))) is None:
                 break
             found.append(page)
+            prefix = page[1]
         return found
 
     def reuse(self, sequence: Sequence, matched: list[tuple[int, int]]) -> None:
@@ -47,7 +50,7 @@ class PagePool:
             self._holders[page] = self._holders.get(page, 0) + 1
             sequence.pages.append(page)
             sequence.prefixes.append(prefix)
-            sequence.computed += self.page_size
+        sequence.computed += len(matched) * self.page_size
 
     def allocate(self, sequence: Sequence, tokens: int, spare: int = 0) -> bool:
         """Makes room for `tokens` in all, unless fewer than `spare` pages would be left."""
@@ -84,14 +87,14 @@ class PagePool:
     def _next_key(self, sequence: Sequence) -> _Key:
         start = len(sequence.prefixes) * self.page_size
         before = sequence.prefixes[-1] if sequence.prefixes else 0
-        return before, tuple(sequence.tokens[start : start + self.page_size])
+        return before, tuple(sequence.cache_key(start, start + self.page_size))
 
     def _take(self) -> int:
         if self._blank:
             return self._blank.pop()
-        if self._unused_from < self._pages:
-            self._unused_from += 1
-            return self._unused_from - 1
+        if self.unused_from < self._pages:
+            self.unused_from += 1
+            return self.unused_from - 1
         page, _ = self._idle.popitem(last=False)
         del self._by_key[self._keys.pop(page)]
         return page

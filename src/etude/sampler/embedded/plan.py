@@ -1,16 +1,21 @@
-"""Lays out a pass's attention as tiles of tokens, each with the pages that it reads. No tensors.
+"""Lays out a pass's attention as tiles of tokens, each with the pages that it reads.
 
 A page that neighbouring sequences share is listed once for the tile, so a group reads its prompt once.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from etude.model.image_inputs import FlatBatch, flat_batch, shift_at
 from etude.sampler.embedded.base import Sequence
+from etude.sampler.embedded.drafts import Drafts
+from etude.sampler.embedded.pages import SCRATCH_PAGE
 from etude.sampler.embedded.scheduler import Span
 
 
@@ -26,25 +31,35 @@ class Plan:
 
 
 def make_plan(
-    spans: list[Span], page_size: int, tile: int, steps: int = 1, window: int | None = None
+    spans: list[Span],
+    page_size: int,
+    tile: int,
+    steps: int = 1,
+    window: int | None = None,
+    lookahead: NDArray[np.int64] | None = None,
 ) -> Plan:
-    """With `steps`, the plan also holds while every token moves on by that many positions, less one."""
+    """With `steps`, the plan also holds while each span moves on by up to its length between steps.
+
+    `lookahead` is how many later tokens each one sees.
+    """
     lengths = np.array([span.stop - span.start for span in spans])
-    starts = np.array([span.start for span in spans])
     owner = np.repeat(np.arange(len(spans)), lengths)
     tokens = np.arange(len(owner))
-    positions = tokens + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+    positions = span_positions(spans)
 
-    tables = np.zeros((len(spans), max(len(span.sequence.pages) for span in spans)), np.int32)
+    ahead = positions + np.arange(steps)[:, None] * lengths[owner]
+    # What is computed past a reply's end goes to the scratch page.
+    columns = max(ahead[-1].max() // page_size + 1, *(len(span.sequence.pages) for span in spans))
+    tables = np.full((len(spans), columns), SCRATCH_PAGE, np.int32)
     for table, span in zip(tables, spans, strict=True):
         table[: len(span.sequence.pages)] = span.sequence.pages
-    ahead = positions + np.arange(steps)[:, None]
     slots = tables[owner, ahead // page_size].astype(np.int64) * page_size + ahead % page_size
 
     # A piece is the part of one span that falls in one tile.
     first = np.flatnonzero((tokens % tile == 0) | (np.diff(owner, prepend=-1) != 0))
     stop = np.append(first[1:], len(tokens))
-    reached = np.arange(tables.shape[1]) * page_size <= ahead[-1, stop - 1, None]
+    last_seen = ahead[-1] if lookahead is None else ahead[-1] + lookahead
+    reached = np.arange(tables.shape[1]) * page_size <= last_seen[stop - 1, None]
     if window:
         reached &= np.arange(1, tables.shape[1] + 1) * page_size > positions[first, None] - window + 1
     pages = np.where(reached, tables[owner[first]], -1)
@@ -69,11 +84,17 @@ class ModelRunner(Protocol):
     @property
     def uses_graphs(self) -> bool: ...
 
-    def prefill(self, spans: list[Span]) -> Sampled:
-        """Caches the spans, and samples one token for each sequence whose prompt they complete."""
+    def prefill(self, spans: list[Span]) -> Callable[[], Sampled]:
+        """Starts to cache the spans. Its result waits for a token of each sequence that they complete."""
 
     def decode(self, spans: list[Span], steps: int) -> Sampled:
-        """Samples up to `steps` tokens for each sequence."""
+        """Samples up to `steps` tokens for each sequence. It may leave a last pass running."""
+
+    def speculate(self, spans: list[Span], steps: int, drafts: Drafts) -> None:
+        """Takes up to `steps` passes over spans of one length, and leaves what they gain in `drafts`."""
+
+    def batch_size(self, sequences: int) -> int:
+        """Rounds up. Decoding costs much the same for all numbers of sequences that round alike."""
 
 
 def completing(spans: list[Span]) -> tuple[list[Sequence], list[int]]:
@@ -87,6 +108,26 @@ def completing(spans: list[Span]) -> tuple[list[Sequence], list[int]]:
 
 def span_ids(spans: list[Span]) -> list[int]:
     return list(itertools.chain.from_iterable(span.sequence.tokens[span.start : span.stop] for span in spans))
+
+
+def span_batch(spans: list[Span], device: torch.device) -> FlatBatch:
+    runs = [(span.sequence.images, range(span.start, span.stop)) for span in spans]
+    return flat_batch(np.array(span_ids(spans)), span_positions(spans), runs, device)
+
+
+def span_shifts(spans: list[Span]) -> NDArray[np.int64]:
+    """For spans of text: what the images before them add to each token's rotary position."""
+    shifts = [shift_at(span.sequence.images, span.start) for span in spans]
+    return np.repeat(shifts, [span.stop - span.start for span in spans])
+
+
+def span_positions(spans: list[Span]) -> NDArray[np.int64]:
+    lengths = np.array([span.stop - span.start for span in spans])
+    starts = np.array([span.start for span in spans])
+    positions: NDArray[np.int64] = np.arange(lengths.sum()) + np.repeat(
+        starts - lengths.cumsum() + lengths, lengths
+    )
+    return positions
 
 
 def span_segments(spans: list[Span]) -> NDArray[np.int64]:

@@ -1,7 +1,7 @@
 """Decides what the next forward pass computes. No tensors."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -44,6 +44,14 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: dict[Sequence, None] = {}  # oldest first
 
+    @property
+    def running(self) -> Collection[Sequence]:
+        return self._running.keys()
+
+    @property
+    def pages_touched(self) -> int:
+        return self._pool.unused_from
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 
@@ -62,9 +70,12 @@ class Scheduler:
         budget = self.limits.prefill_tokens
         unfinished = [sequence for sequence in self._running if sequence.computed < len(sequence.tokens) - 1]
         admitted = self._admit()
-        while budget and (sequence := unfinished.pop() if unfinished else next(admitted, None)):
+        while budget > 0 and (sequence := unfinished.pop() if unfinished else next(admitted, None)):
             start = sequence.computed
             stop = min(len(sequence.tokens), start + budget, *(at for at in sequence.snapshots if at > start))
+            for first, image in sequence.images:  # tokens that see later ones must share their pass
+                if image.lookahead and first < stop < first + len(image.ids):
+                    stop = first + len(image.ids)
             # Each layer stores all of a pass's keys before it attends, so this very pass may share them.
             self.advance(sequence, stop)
             budget -= stop - start
@@ -82,19 +93,15 @@ class Scheduler:
             and self._pool.allocate(sequence, len(sequence.tokens))
         ]
 
-    def schedule_decode(self) -> tuple[list[Span], int]:
-        """Each sequence's next token, those with a common prefix side by side, and the steps to take."""
-        steps = min(self.limits.decode_steps, max(sequence.tokens_left for sequence in self._running))
-        if any(sequence.needs_logits for sequence in self._running):
-            steps = 1
+    def schedule_decode(self, steps: int, width: int = 1) -> list[Span]:
+        """Each sequence's last token and `width - 1` drafts, those with a common prefix side by side."""
         for sequence in list(self._running):
-            while sequence in self._running and not self._pool.allocate(sequence, sequence.computed + steps):
+            tokens = sequence.computed + min(steps * width + sequence.ahead, sequence.tokens_left)
+            while sequence in self._running and not self._pool.allocate(sequence, tokens):
                 self._preempt()
                 self.preemptions += 1
         in_order = sorted(self._running, key=lambda sequence: sequence.pages)
-        return [
-            self._span(sequence, sequence.computed, sequence.computed + 1) for sequence in in_order
-        ], steps
+        return [self._span(sequence, sequence.computed, sequence.computed + width) for sequence in in_order]
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         sequence.computed = computed
@@ -146,6 +153,7 @@ class Scheduler:
             yield sequence
 
     def _release(self, sequence: Sequence) -> None:
+        sequence.ahead_row = None
         self._pool.release(sequence)
         if self._states:
             self._states.release(sequence)

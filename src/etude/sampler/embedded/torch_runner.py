@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,25 +15,31 @@ from etude.model.attention import attend
 from etude.model.decoder import Decoder
 from etude.model.delta_net import NO_STATE
 from etude.sampler.embedded.cache import KVCache
+from etude.sampler.embedded.drafts import Drafts
 from etude.sampler.embedded.logits import process_logits
-from etude.sampler.embedded.plan import Sampled, completing, make_plan, span_ids, span_segments
+from etude.sampler.embedded.plan import Sampled, completing, make_plan, span_batch, span_segments, span_shifts
 from etude.sampler.embedded.sampling import sample_tokens
 from etude.sampler.embedded.scheduler import SchedulerLimits, Span
 
-_PREFILL_TILE, _DECODE_TILE = 64, 16
+_PREFILL_TILE, _DECODE_TILE, _DRAFT_TILE = 64, 16, 32
 
 
 class _PagedMixer:
     """Implements `Mixer`, for one pass."""
 
-    def __init__(self, spans: list[Span], cache: KVCache, page_size: int, tile: int) -> None:
+    def __init__(
+        self, spans: list[Span], cache: KVCache, page_size: int, tile: int, lookahead: dict[bool, np.ndarray]
+    ) -> None:
         self._cache = cache
         self._page_size = page_size
-        self._plan_for = functools.cache(lambda window: make_plan(spans, page_size, tile, window=window))
+        self._lookahead = lookahead
+        self._plan_for = functools.cache(
+            lambda window: make_plan(spans, page_size, tile, 1, window, lookahead.get(bool(window)))
+        )
         self._tiles: dict[tuple[int | None, int], list[tuple[slice, Tensor, Tensor]]] = {}
         self._segments = span_segments(spans)
-        self._slots = self._upload(self._plan_for(None).slots[0])
-        self.positions = self._upload(self._plan_for(None).positions)
+        self.plan = self._plan_for(None)
+        self._slots = self._upload(self.plan.slots[0])
 
     def attend(
         self, layer: AttentionLayer, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
@@ -91,12 +98,14 @@ class _PagedMixer:
     ) -> list[tuple[slice, Tensor, Tensor]]:
         """For each tile: its rows, the slots that it reads, and the bias that hides some of them."""
         plan, within, tiles = self._plan_for(window), np.arange(self._page_size), []
+        ahead = self._lookahead.get(bool(window), np.zeros_like(plan.positions))
         for index, (start, stop) in enumerate(itertools.pairwise(plan.offsets)):
             page, position, first, end = plan.entries[start:stop].T[:, :, None]
             rows = slice(index * plan.tile, (index + 1) * plan.tile)
             token = np.arange(len(plan.positions))[rows, None, None]
             distance = plan.positions[token] - (position + within)
-            visible = (first <= token) & (token < end) & (distance >= 0) & (distance < (window or np.inf))
+            visible = (first <= token) & (token < end) & (distance >= -ahead[token])
+            visible &= distance < (window or np.inf)
             bias = np.where(visible.reshape(len(token), -1), np.float32(0), np.float32(-np.inf))
             slots = self._upload((page * self._page_size + within).ravel())
             tiles.append((rows, slots, self._upload(np.tile(bias, (group, 1))).to(dtype)))
@@ -119,16 +128,35 @@ class TorchRunner:
         self._cache = cache
         self._page_size = limits.page_size
 
-    def prefill(self, spans: list[Span]) -> Sampled:
-        return self._run(spans, _PREFILL_TILE)
+    def prefill(self, spans: list[Span]) -> Callable[[], Sampled]:
+        sampled = self._run(spans, _PREFILL_TILE)
+        return lambda: sampled
 
     def decode(self, spans: list[Span], steps: int) -> Sampled:
         """Takes one step however many are allowed: without graphs there is nothing to gain from more."""
         return self._run(spans, _DECODE_TILE)
 
+    def speculate(self, spans: list[Span], steps: int, drafts: Drafts) -> None:
+        sequences, width = [span.sequence for span in spans], spans[0].stop - spans[0].start
+        mixer = _PagedMixer(spans, self._cache, self._page_size, _DRAFT_TILE, {})
+        drafts.load(sequences, mixer.plan.slots)
+        rows = drafts.propose(len(spans), width)
+        positions = rows.positions + rows.positions.new_tensor(span_shifts(spans))
+        logits = self._decoder.logits(self._decoder(rows.ids, positions, mixer))
+        temperatures = [one.request.temperature for one in sequences for _ in range(width)]
+        drawn, logprobs = sample_tokens(logits, temperatures, rows.seeds.tolist())
+        drafts.accept(
+            rows.ids, rows.ids.new_tensor(drawn), rows.ids.new_tensor(logprobs, dtype=torch.float32), width
+        )
+
+    def batch_size(self, sequences: int) -> int:
+        step = 1 << max(0, sequences.bit_length() - 3)  # a quarter of it at most
+        return -(-sequences // step) * step
+
     def _run(self, spans: list[Span], tile: int) -> Sampled:
-        mixer = _PagedMixer(spans, self._cache, self._page_size, tile)
-        hidden = self._decoder(mixer.positions.new_tensor(span_ids(spans)), mixer.positions, mixer)
+        ids, positions, images, lookahead = span_batch(spans, self._decoder.model.device)
+        mixer = _PagedMixer(spans, self._cache, self._page_size, tile, lookahead)
+        hidden = self._decoder(ids, positions, mixer, images=images)
         sequences, rows = completing(spans)
         if not sequences:
             return []

@@ -36,7 +36,7 @@ class LogprobProbe:
             raise Misconfigured(f"sampled token {max(ids)}, which the model does not have. {wrong_model}")
 
         async def gap_at(temperature: float) -> float:
-            ours = await self._learner.score(self._request.prompt_ids, ids, temperature)
+            ours = await self._learner.score(self._request.prompt_ids[:], ids, temperature)
             return statistics.fmean(abs(a - b) for a, b in zip(ours, logprobs, strict=True))
 
         gap, unscaled_gap = await gap_at(_TEMPERATURE), await gap_at(1.0)

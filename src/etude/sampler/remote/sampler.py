@@ -115,8 +115,9 @@ class RemoteSampler:
         await self._folders.remove(earlier)
 
     def sample(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:
-        # A server does not report its masks, so the learner could not apply the same ones.
-        return self._sample_locally(request) if request.needs_logits else self._sample_on_servers(request)
+        # A server does not report its masks or how it resized an image, so the learner could not follow it.
+        is_local = request.needs_logits or request.images
+        return self._sample_locally(request) if is_local else self._sample_on_servers(request)
 
     async def _sample_locally(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:
         with self._busy():
