@@ -53,19 +53,18 @@ def test_keys_that_a_wide_tree_shares_are_split_among_programs(backend):
 
 
 @pytest.mark.gpu
-def test_long_trees_at_a_real_head_shape():
+@pytest.mark.parametrize("limits", [None, MicroBatchLimits(500, 500)], ids=["whole", "pieces"])
+def test_long_trees_at_a_real_head_shape(limits):
     shape = {"head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 8, "initializer_range": 0.04}
     policy, decoder, reference = GPU.load("qwen3", vocab_size=9001, **shape)
     batch = as_batch(random_forest(reference, 0, 20, length=400))
-    accumulate(make_learner(policy, decoder), policy, batch)
+    accumulate(make_learner(policy, decoder, limits), policy, batch)
     assert_gradients(policy, row_gradients(reference, batch), GPU)
 
 
 @pytest.mark.parametrize("backend", NATIVE_BACKENDS)
-@pytest.mark.parametrize(("tokens", "tokens_kept"), [(1, 10**6), (90, 10**6), (300, 10**6), (300, 0)])
-def test_the_gradient_ignores_micro_batches_chunks_and_recomputation(
-    backend, tokens, tokens_kept, monkeypatch
-):
+@pytest.mark.parametrize(("tokens", "tokens_kept"), [(7, 10**6), (90, 10**6), (300, 10**6), (300, 30)])
+def test_the_gradient_ignores_micro_batches_chunks_and_pieces(backend, tokens, tokens_kept, monkeypatch):
     monkeypatch.setattr("etude.learner.micro_batch._LOGITS_BYTES", {"cpu": 1, "cuda": 1})
     monkeypatch.setattr("etude.learner.mixer._KEYS_KEPT", 100)
     policy, decoder, reference = backend.load("qwen3")
@@ -103,10 +102,12 @@ def limit_memory(policy, tokens):
     policy.model.model.layers[-1].mlp.register_full_backward_pre_hook(fail_if_large)
 
 
-def test_running_out_of_memory_halves_the_pass_and_keeps_the_gradient():
+@pytest.mark.parametrize(("room", "in_pieces"), [(200, False), (60, True)])
+def test_running_out_of_memory_halves_the_pass_and_keeps_the_gradient(room, in_pieces):
     policy, decoder, reference = CPU.load()
-    limit_memory(policy, 200)
+    limit_memory(policy, room)
     batch = as_batch(random_forest(reference, 0, 40))
+    assert any(len(example.prompt_ids) > room for example in batch.examples) == in_pieces
     report = accumulate(make_learner(policy, decoder), policy, batch)
     assert "Out of memory" in report.warnings[0]
     assert_gradients(policy, row_gradients(reference, batch), CPU)

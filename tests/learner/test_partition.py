@@ -2,8 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from etude.learner.batch import Example
+from etude.learner.packing import pack_trees
 from etude.learner.partition import partition_examples
-from etude.learner.tree import pack_trees
+from etude.learner.paths import sorted_paths
 
 calls = st.lists(st.integers(0, 3), min_size=1, max_size=9)
 
@@ -21,4 +22,4 @@ def test_ranks_get_equal_trees_and_not_equal_counts():
     apart = [Example([n] * 190, [1] * 10, episode=n) for n in range(40, 44)]
     parts = partition_examples(shared + apart, 2)
     assert [len(part) for part in parts] == [40, 4]
-    assert [len(tree.ids) for part in parts for tree in pack_trees(part, 10**6)] == [760, 796]
+    assert [len(tree.ids) for part in parts for tree in pack_trees(sorted_paths(part), 10**6)] == [760, 796]

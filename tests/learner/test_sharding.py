@@ -27,7 +27,7 @@ def one_rank(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ALL_BACKENDS)
-@pytest.mark.parametrize(("prepare", "tokens_kept"), [(lambda _: None, 99), (with_adapter, 0)])
+@pytest.mark.parametrize(("prepare", "tokens_kept"), [(lambda _: None, 99), (with_adapter, 6)])
 def test_sharded_gradients_equal_plain_rows_and_reach_the_sampler(backend, prepare, tokens_kept, one_rank):
     whole, decoder, reference = backend.load("qwen3", prepare, tie_word_embeddings=True)
     sharded = shard(copy.deepcopy(reference), one_rank, backend.dtype)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from etude.config.train import TrainSettings
 from etude.errors import RunError
-from etude.records import TokenValues
+from etude.records import PromptIds, PromptImage, TokenValues
 
 OUT_OF_MEMORY = "Out of memory"  # begins the warning that passes were made smaller
 
@@ -13,7 +13,7 @@ OUT_OF_MEMORY = "Out of memory"  # begins the warning that passes were made smal
 class Example:
     """A reply to learn from. A demonstration has no sampler's log-probabilities or versions."""
 
-    prompt_ids: list[int]
+    prompt_ids: PromptIds
     completion_ids: list[int]
     advantage: float = 1.0
     logprobs: list[float] = field(default_factory=list)
@@ -24,6 +24,7 @@ class Example:
     reward: float = 0.0
     discount: float = 1.0
     token_values: TokenValues = field(default_factory=dict, repr=False)
+    images: tuple[PromptImage, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class PolicyObjective:
     temperature: float
     settings: TrainSettings
     probe: Example | None = None  # scored only to compare the sampler with the learner
+    teacher_coef: float | None = None  # None if there is no teacher
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class TrainStats:
     loss: float = 0.0
     clip_fraction: float = 0.0
     kl: float | None = None
+    teacher_kl: float | None = None
     value_loss: float | None = None
     tokens_computed: int = 0
     # These are the same on every rank.

@@ -18,8 +18,9 @@ from etude.learner.batch import (
     UpdateAborted,
 )
 from etude.learner.network import Network, TrainedNetwork
-from etude.learner.objective import CustomLoss, MiniBatchLoss, PolicyLoss, ValueLoss
+from etude.learner.objective import CustomLoss, MiniBatchLoss, PolicyLoss, TeacherScores, ValueLoss
 from etude.learner.process_group import ProcessGroup
+from etude.learner.teacher import LocalTeacher, served_scores
 from etude.model.lora import adapter_off
 
 _TOKENS_FOR_A_FAIR_GAP = 64
@@ -33,6 +34,7 @@ class Learner:
     reference: Network | None = None  # may be the actor's own model, whose adapter is then switched off
     critic: TrainedNetwork | None = None
     custom_loss: CustomLoss | None = None
+    teacher: LocalTeacher | None = None  # None also if a server has scored the examples
 
     def __post_init__(self) -> None:
         self.actor.replays_routing = True
@@ -69,6 +71,7 @@ class Learner:
             return
         for loss in losses:
             loss.reference = self._reference_logprobs(loss.batch.examples, plain, stats)
+            loss.teacher = self._teacher_scores(loss.batch.examples, objective, stats)
         value_losses = self._estimate_advantages(losses, objective, stats)
 
         measured = []
@@ -84,6 +87,9 @@ class Learner:
             sum(column) / len(column) for column in zip(*measured, strict=True)
         )
         stats.kl = kl if self.reference else None
+        if objective.teacher_coef is not None:
+            tokens = [loss.batch.loss_tokens for loss in losses]
+            stats.teacher_kl = statistics.fmean([loss.teacher_kl for loss in losses], tokens)
         if adam:  # the critic follows the same schedule
             adam = dataclasses.replace(adam, lr=adam.lr * settings.critic_lr / settings.lr)
         self._fit_critic(value_losses * settings.epochs_per_step, adam, stats)
@@ -95,6 +101,15 @@ class Learner:
             return None
         with adapter_off(self.reference.policy.model):
             return self.reference.read(examples, head, stats)
+
+    def _teacher_scores(
+        self, examples: list[Example], objective: PolicyObjective, stats: TrainStats
+    ) -> TeacherScores | None:
+        if objective.teacher_coef is None:
+            return None
+        if self.teacher:
+            return self.teacher.score(examples, objective.temperature, self.process_group, stats)
+        return served_scores(examples, objective.temperature, self.actor, self.process_group, stats)
 
     def _estimate_advantages(
         self, losses: list[PolicyLoss], objective: PolicyObjective, stats: TrainStats

@@ -42,6 +42,15 @@ def kl_divergence(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEst
     return ((-bounded).exp() + bounded - 1).clamp(max=_MAX_K3)
 
 
+def teacher_log_ratios(logprobs: Tensor, teacher_logprobs: Tensor) -> Tensor:
+    """Their mean over sampled tokens estimates the reverse KL. A token that was not scored has NaN."""
+    return (
+        (logprobs - teacher_logprobs)
+        .clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+        .where(~teacher_logprobs.isnan(), 0.0)
+    )
+
+
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
     bounded = values.clamp(old_values - clip, old_values + clip)
     return torch.maximum((values - returns).square(), (bounded - returns).square()) / 2

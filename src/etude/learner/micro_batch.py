@@ -9,15 +9,17 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.learner.batch import Example
 from etude.learner.mixer import TreeMixer
-from etude.learner.tree import pack_trees
+from etude.learner.packing import pack_trees
+from etude.learner.paths import sorted_paths
 from etude.model.decoder import Decoder
 from etude.model.device import free_memory
 from etude.model.policy import Model, last_logits_only
 
 # Past these sizes a pass is no faster for each token.
-_ENOUGH_TOKENS = {"cuda": 16384, "cpu": 1536}
+_ENOUGH_TOKENS = {"cuda": 24576, "cpu": 1536}
 _LOGITS_BYTES = {"cuda": 2**30, "cpu": 2**26}
 _FEWEST_LOGIT_ROWS = 16
+_FEWEST_TOKENS_KEPT = 64
 _MEASURED_TOKENS = 64
 _PLAIN_BYTES_PER_LOGIT = 14  # the logits, a float32 copy, their log-softmax and its gradient
 
@@ -25,11 +27,23 @@ _PLAIN_BYTES_PER_LOGIT = 14  # the logits, a float32 copy, their log-softmax and
 @dataclass
 class MicroBatchLimits:
     tokens: int = 1
-    tokens_kept: int = (
-        sys.maxsize
-    )  # a larger micro-batch, which is one long example, recomputes its activations
+    # Whose activations fit in memory. The plain path recomputes those of a longer call.
+    tokens_kept: int = sys.maxsize
     logit_rows: int = sys.maxsize  # in one chunk, on the fast path
     logit_cost: float = 0.0  # the memory of a row of logits, in tokens, on the plain path
+    tokens_uncut: int = sys.maxsize  # a tree of up to this size takes one pass, and not several pieces
+    prefix_cost: float = 0.0  # the memory of a stored token's keys and values and their gradients, in tokens
+
+    def largest_piece(self, longest_call: int) -> int:
+        """The estimate of memory has a margin, so a call that seems to leave no room is still tried."""
+        room = (self.tokens_kept - self.prefix_cost * longest_call) / (1 + self.prefix_cost / 2)
+        return min(self.tokens_uncut, max(1, int(room), self.tokens_kept // 8))
+
+    def is_exhausted(self, failed_tokens: int, in_pieces: bool) -> bool:
+        """Whether a smaller limit could not help the micro-batch that has run out of memory."""
+        if in_pieces:
+            return self.tokens_kept <= _FEWEST_TOKENS_KEPT
+        return failed_tokens > max(self.tokens_kept, self.tokens)
 
     def halve(self, failed_tokens: int) -> None:
         """A small micro-batch that failed by bad luck costs one halving, not a tiny limit for ever."""
@@ -57,7 +71,14 @@ def choose_micro_batch_limits(
         kept,
         max(_FEWEST_LOGIT_ROWS, logits // logit_bytes),
         0.0 if decoder else _PLAIN_BYTES_PER_LOGIT * len(head) / token_bytes,
+        tokens or 2 * _ENOUGH_TOKENS[model.device.type],
+        _prefix_bytes(decoder) / token_bytes if decoder else 0.0,
     )
+
+
+def _prefix_bytes(decoder: Decoder) -> int:
+    layers = (layer for layer in decoder.architecture.attention.values() if layer.stores_keys)
+    return 4 * sum(layer.key_heads * layer.width for layer in layers) * int(decoder.model.dtype.itemsize)
 
 
 def _activation_bytes(model: Model, decoder: Decoder | None) -> int:
@@ -75,7 +96,7 @@ def _activation_bytes(model: Model, decoder: Decoder | None) -> int:
         ids = torch.zeros(tokens, dtype=torch.int64, device=model.device)
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda _: ids):
             if decoder:
-                (tree,) = pack_trees([Example([0] * tokens, [0])], tokens)
+                (tree,) = pack_trees(sorted_paths([Example([0] * tokens, [0])]), tokens)
                 positions = torch.arange(tokens, device=model.device)
                 decoder(ids, positions, TreeMixer(tree, model.device, decoder.uses_kernels))
             else:

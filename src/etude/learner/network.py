@@ -1,6 +1,6 @@
 """A model that examples are run through: the policy, its reference or its critic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -11,14 +11,19 @@ from etude.learner.batch import OUT_OF_MEMORY, Example, TrainStats, UpdateAborte
 from etude.learner.heads import Head
 from etude.learner.micro_batch import MicroBatchLimits
 from etude.learner.optimizer import Optimizer
+from etude.learner.packing import pack_rows, pack_trees
 from etude.learner.passes import LossFunction, plain_pass, tree_pass
+from etude.learner.paths import TokenPath, sorted_paths
+from etude.learner.prefix_store import PrefixStore
 from etude.learner.process_group import ProcessGroup
-from etude.learner.tree import PaddedRows, Tree, pack_rows, pack_trees
+from etude.learner.tree import PaddedRows, Tree
 from etude.model.decoder import Decoder
 from etude.model.device import is_out_of_memory
+from etude.model.image_encoder import require_encoder
 from etude.model.policy import Policy
 
 _FILLER = [Example([0], [0])]
+_NO_PASS, _WHOLE_PASS, _FORWARD_PASS = range(3)  # ranks take the highest kind that any of them waits with
 
 
 @dataclass
@@ -52,16 +57,18 @@ class Network:
 
     def run(self, examples: list[Example], head: Head, score: LossFunction, stats: TrainStats) -> None:
         """Accumulates the gradient of `score`. Out of memory, it starts again with smaller micro-batches."""
+        paths = sorted_paths(examples)
         if self.policy.root is not None:
-            self._run_sharded(examples, head, score, stats)
+            self._run_sharded(paths, head, score, stats)
             return
         limits = self._context.limits
-        while failed_tokens := self._try_run(examples, head, score, stats):
+        while failed_tokens := self._try_run(paths, head, score, stats):
             self._abandon_pass()
-            if failed_tokens > limits.tokens_kept and failed_tokens > limits.tokens:
+            if limits.is_exhausted(failed_tokens, in_pieces=bool(self._decoder)):
                 raise (RunError if stats.updates else UpdateAborted)(
-                    f"Out of memory while learning from one call of {failed_tokens} tokens. Shorten the "
-                    "agent's prompts, lower sampling.max_tokens, or use a smaller model or more memory."
+                    f"Out of memory while learning from one call of {max(p.length for p in paths)} tokens. "
+                    "Shorten the agent's prompts, lower sampling.max_tokens, or use a smaller model or more "
+                    "memory."
                 )
             limits.halve(failed_tokens)
             stats.warnings.append(f"{OUT_OF_MEMORY}; going on with {limits.tokens} tokens in a pass.")
@@ -69,22 +76,23 @@ class Network:
     def _abandon_pass(self) -> None:
         pass
 
-    def _try_run(self, examples: list[Example], head: Head, score: LossFunction, stats: TrainStats) -> int:
+    def _try_run(self, paths: list[TokenPath], head: Head, score: LossFunction, stats: TrainStats) -> int:
         """Returns the size of the micro-batch that did not fit, or 0."""
-        for micro_batch in self._micro_batches(examples):
+        micro_batches, store = self._pack(paths)
+        for micro_batch in micro_batches:
             try:
-                self._pass(micro_batch, head, score)
+                self._pass(micro_batch, head, score, store)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 return micro_batch.size
-            stats.tokens_computed += micro_batch.size
+            stats.tokens_computed += 0 if micro_batch.forward_only else micro_batch.size
         return 0
 
     def _run_sharded(
-        self, examples: list[Example], head: Head, score: LossFunction, stats: TrainStats
+        self, paths: list[TokenPath], head: Head, score: LossFunction, stats: TrainStats
     ) -> None:
-        """Every pass is a collective, so a rank with less work adds empty ones, and none can try again."""
+        """Every pass is a collective, so a rank with none of that kind adds one, and none can try again."""
         process_group = self._context.process_group
 
         def undo_averaging(indices: Tensor, read: Tensor) -> Tensor | None:
@@ -93,30 +101,46 @@ class Network:
         def nothing(_: Tensor, read: Tensor) -> Tensor | None:
             return 0 * read.sum() if read.requires_grad else None
 
-        micro_batches = self._micro_batches(examples)
-        fillers = int(process_group.max(len(micro_batches))) - len(micro_batches)
-        for micro_batch in micro_batches:
-            self._pass(micro_batch, head, undo_averaging)
-            stats.tokens_computed += micro_batch.size
-        for _ in range(fillers):
-            self._pass(self._micro_batches(_FILLER)[0], head, nothing)
+        def kind(micro_batch: Tree | PaddedRows | None) -> int:
+            return _NO_PASS if not micro_batch else _FORWARD_PASS if micro_batch.forward_only else _WHOLE_PASS
 
-    def _micro_batches(self, examples: list[Example]) -> list[Tree | PaddedRows]:
+        filler = next(self._pack(sorted_paths(_FILLER))[0])
+        micro_batches, store = self._pack(paths)
+        waiting = next(micro_batches, None)
+        while (agreed := process_group.max(kind(waiting))) != _NO_PASS:
+            if waiting and kind(waiting) == agreed:
+                self._pass(waiting, head, undo_averaging, store)
+                stats.tokens_computed += 0 if waiting.forward_only else waiting.size
+                waiting = next(micro_batches, None)
+            else:
+                with torch.set_grad_enabled(torch.is_grad_enabled() and agreed == _WHOLE_PASS):
+                    self._pass(filler, head, nothing, store)
+
+    def _pack(self, paths: list[TokenPath]) -> tuple[Iterator[Tree | PaddedRows], PrefixStore]:
         limits = self._context.limits
-        if self._decoder:
-            return list(pack_trees(examples, limits.tokens))
-        return list(pack_rows(examples, limits.tokens, limits.logit_cost))
+        one_image = next((path.example.images[:1] for path in paths if path.example.images), ())
+        encoded = require_encoder(self._decoder).encode(one_image) if one_image else {}
+        looks_ahead = any(image.lookahead for image in encoded.values())
+        if not self._decoder:
+            return pack_rows(paths, limits.tokens, limits.logit_cost), PrefixStore()
+        longest = max((path.length for path in paths), default=0)
+        largest = limits.largest_piece(longest)
+        store = PrefixStore(longest, min(largest, sum(len(path.new_ids) for path in paths)))
+        return pack_trees(paths, limits.tokens, largest, torch.is_grad_enabled(), looks_ahead), store
 
-    def _pass(self, micro_batch: Tree | PaddedRows, head: Head, score: LossFunction) -> None:
+    def _pass(
+        self, micro_batch: Tree | PaddedRows, head: Head, score: LossFunction, store: PrefixStore
+    ) -> None:
+        limits = self._context.limits
+
         def work() -> Tensor | None:
             if isinstance(micro_batch, PaddedRows):
-                return plain_pass(self.policy.model, self._context.limits, micro_batch, head, score)
+                return plain_pass(self.policy.model, limits, micro_batch, head, score)
             assert self._decoder
-            return tree_pass(
-                self._decoder, self._context.limits, micro_batch, head, score, self.replays_routing
-            )
+            return tree_pass(self._decoder, limits, micro_batch, head, score, self.replays_routing, store)
 
-        loss = work() if self.policy.root is None else self.policy.root(work)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not micro_batch.forward_only):
+            loss = work() if self.policy.root is None else self.policy.root(work)
         if loss is not None:
             loss.backward()
         self._context.on_progress()
@@ -125,7 +149,7 @@ class Network:
 class TrainedNetwork(Network):
     def __init__(self, policy: Policy, decoder: Decoder | None, context: PassContext) -> None:
         super().__init__(policy, decoder, context)
-        self.optimizer = Optimizer(policy, context.process_group)
+        self.optimizer = Optimizer(policy, context.process_group, bool(decoder and decoder.uses_kernels))
 
     def _abandon_pass(self) -> None:
         self.optimizer.discard_gradients()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,11 @@ from etude.model.device import is_out_of_memory
 
 # (log-probabilities, those before the step, advantages) to losses, all with an item for each token.
 CustomLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class TeacherScores(NamedTuple):
+    logprobs: Tensor
+    student_logprobs: Tensor | None = None  # to compare them with, if not those before the step
 
 
 class MiniBatchLoss:
@@ -70,6 +76,8 @@ class PolicyLoss(MiniBatchLoss):
         self._own_loss = custom_loss
         self.advantages = self.for_each_token(example.advantage for example in batch.examples)
         self.reference: Tensor | None = None
+        self.teacher: TeacherScores | None = None
+        self._teacher_coef = objective.teacher_coef or 0.0
         self.old = torch.zeros_like(self.advantages)  # the log-probabilities before the step's first update
         self.old_is_known = False  # if not, the next pass is at those weights and records them
         self._mean_log_ratios = torch.zeros_like(self.old)
@@ -87,6 +95,10 @@ class PolicyLoss(MiniBatchLoss):
     @property
     def kl(self) -> float:
         return float(self._kl.sum()) / self.batch.loss_tokens
+
+    @property
+    def teacher_kl(self) -> float:
+        return float(self._teacher_log_ratios(slice(None)).sum()) / self.batch.loss_tokens
 
     def logprob_gaps(self) -> list[NDArray[np.float32]]:
         """For each example, those of the tokens that were sampled by the weights that the step began with."""
@@ -115,6 +127,8 @@ class PolicyLoss(MiniBatchLoss):
 
     def _surrogate(self, indices: Tensor, logprobs: Tensor) -> Tensor:
         settings, old, advantages = self._settings, self.old[indices], self.advantages[indices]
+        if self.teacher:  # the policy gradient of this advantage is that of each token's reverse KL
+            advantages = advantages - self._teacher_coef * self._teacher_log_ratios(indices)
         if self._own_loss:
             return _checked(self._own_loss, settings.loss, logprobs, old, advantages)
         if settings.loss == "gspo":
@@ -125,6 +139,11 @@ class PolicyLoss(MiniBatchLoss):
             ratios, advantages, settings.clip_low, settings.clip_high, dual_clip
         )
         return surrogate
+
+    def _teacher_log_ratios(self, indices: Tensor | slice) -> Tensor:
+        assert self.teacher
+        student = self.old if self.teacher.student_logprobs is None else self.teacher.student_logprobs
+        return losses.teacher_log_ratios(student[indices], self.teacher.logprobs[indices])
 
 
 def _checked(custom_loss: CustomLoss, name: str, logprobs: Tensor, old: Tensor, advantages: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 
 from etude.learner.batch import Example, MiniBatch, TrainBatch, TrainStats
-from etude.learner.tree import new_tokens
+from etude.learner.paths import sorted_paths
 
 
 def partition_batch(batch: TrainBatch, ranks: int) -> list[TrainBatch]:
@@ -23,8 +23,8 @@ def partition_batch(batch: TrainBatch, ranks: int) -> list[TrainBatch]:
 def partition_examples(examples: list[Example], ranks: int) -> list[list[Example]]:
     """Equal runs of the prefix tree's tokens, cut between episodes, since some losses need one whole."""
     costs: Counter[int] = Counter()
-    for index, tokens in new_tokens(examples):
-        costs[examples[index].episode] += tokens
+    for path in sorted_paths(examples):
+        costs[path.example.episode] += len(path.new_ids) + 1
     total, passed = costs.total(), 0
     rank_of = {}
     for episode, cost in costs.items():
@@ -39,7 +39,7 @@ def partition_examples(examples: list[Example], ranks: int) -> list[list[Example
 def merge_stats(all_stats: list[TrainStats]) -> TrainStats:
     merged, *others = all_stats
     for other in others:
-        for name in ("loss", "clip_fraction", "kl", "value_loss", "tokens_computed"):
+        for name in ("loss", "clip_fraction", "kl", "teacher_kl", "value_loss", "tokens_computed"):
             if (value := getattr(other, name)) is not None:
                 setattr(merged, name, getattr(merged, name) + value)
         merged.advantages |= other.advantages

@@ -12,11 +12,16 @@ from torch.nn.functional import linear
 from etude.learner.batch import Example
 from etude.learner.heads import Head, LogprobHead
 from etude.learner.micro_batch import MicroBatchLimits
-from etude.learner.mixer import TreeMixer, upload
-from etude.learner.tree import PaddedRows, Tree
+from etude.learner.mixer import TreeMixer
+from etude.learner.prefix_store import PrefixStore
+from etude.learner.tree import PaddedRows, Replies, Tree
 from etude.model.architecture import Architecture
 from etude.model.decoder import Decoder, patched, recomputing
+from etude.model.device import upload
+from etude.model.image_encoder import require_encoder
+from etude.model.image_inputs import PlacedImages, flat_batch, place_images
 from etude.model.policy import Model
+from etude.model.projections import accumulating_linear
 from etude.model.token_masks import apply_recorded_masks, read_masks
 from etude.records import MASKS, ROUTING
 
@@ -45,61 +50,85 @@ def tree_pass(
     head: Head,
     score: LossFunction,
     replay_routing: bool = False,
+    store: PrefixStore | None = None,
 ) -> Tensor | None:
     """Computes logits only where there is loss, a chunk at a time, and never keeps two chunks."""
-    device, architecture = decoder.model.device, decoder.architecture
-    masks, mask_of_token = _sampled_masks([example for example, _ in tree.runs], head)
-    # A token that several episodes sampled in one place, under one mask, is one row with each one's loss.
-    keys = (tree.nodes * len(masks) + mask_of_token) * (int(tree.targets.max()) + 1) + tree.targets
-    _, token_of_row, row_of_token = np.unique(keys, return_index=True, return_inverse=True)
-    recompute = torch.is_grad_enabled() and tree.size > limits.tokens_kept
+    device, architecture, replies = decoder.model.device, decoder.architecture, tree.replies
     routing = (
         _sampled_routing(tree, architecture) if replay_routing and architecture.replays_routing else None
     )
-    mixer = TreeMixer(tree, device, decoder.uses_kernels, routing)
-    hidden = decoder(upload(tree.ids, device), upload(tree.positions, device), mixer, recompute)
-    rows = hidden.index_select(0, upload(tree.nodes[token_of_row], device))
+    ids, positions, images, lookahead = flat_batch(tree.ids, tree.positions, _images(decoder, tree), device)
+    mixer = TreeMixer(tree, device, decoder.uses_kernels, routing, store, lookahead)
+    if tree.forward_only:
+        decoder(ids, positions, mixer, positions.new_zeros(1), images)
+        return None
+    masks, mask_of_token = _sampled_masks(replies, head)
+    # A token that several episodes sampled in one place, under one mask, is one row with each one's loss.
+    places = replies.nodes * len(masks) + mask_of_token
+    keys = places * (replies.targets.max(initial=0) + 1) + replies.targets
+    _, token_of_row, row_of_token = np.unique(keys, return_index=True, return_inverse=True)
+    rows = decoder(ids, positions, mixer, upload(replies.nodes[token_of_row], device), images)
     parameters = list(decoder.model.get_output_embeddings().parameters())
     weights = [parameter.detach().requires_grad_(parameter.requires_grad) for parameter in parameters]
-    gradients = []
+    row_gradients = torch.zeros_like(rows)
     for start in range(0, len(rows), limits.logit_rows):
         stop = start + limits.logit_rows
         chunk = rows[start:stop].detach().requires_grad_(rows.requires_grad)
         tokens = token_of_row[start:stop]
-        logits = architecture.finish_logits(linear(chunk, *weights))
+        logits = accumulating_linear(chunk, parameters) if len(parameters) == 1 else None
+        logits = architecture.finish_logits(linear(chunk, *weights) if logits is None else logits)
         apply_recorded_masks(logits, masks, mask_of_token[tokens])
-        read = head(logits, upload(tree.targets[tokens], device), decoder.uses_kernels)
+        read = head(logits, upload(replies.targets[tokens], device), decoder.uses_kernels)
         del logits
         mine = (start <= row_of_token) & (row_of_token < stop)
-        loss = score(upload(tree.indices[mine], device), read[upload(row_of_token[mine] - start, device)])
+        loss = score(upload(replies.indices[mine], device), read[upload(row_of_token[mine] - start, device)])
         if loss is not None:
             loss.backward()
-            gradients.append(chunk.grad)
-    if not gradients:
+        if chunk.grad is not None:
+            row_gradients[start:stop] = chunk.grad
+    if not torch.is_grad_enabled():
         return None
-    row_gradients = torch.cat([gradient for gradient in gradients if gradient is not None])
-    joined: Tensor = _KnownGradients.apply([row_gradients, *(w.grad for w in weights)], rows, *parameters)
+    # A trunk may predict no reply. Its rank must still reduce the same gradients as the others.
+    head_gradients = (w.grad if len(rows) else torch.zeros_like(w) for w in weights)
+    known = [(rows, row_gradients), *zip(parameters, head_gradients, strict=True), *mixer.state_gradients]
+    known = [(tensor, gradient) for tensor, gradient in known if gradient is not None]
+    tensors, gradients = zip(*known, strict=True)
+    joined: Tensor = _KnownGradients.apply(list(gradients), *tensors)
     return joined
 
 
-def _sampled_masks(examples: list[Example], head: Head) -> tuple[list[bytes], NDArray[np.int64]]:
+def _images(decoder: Decoder, tree: Tree) -> list[tuple[PlacedImages, range]]:
+    """For each of the tree's runs, the images that it holds or follows. Empty if there are none at all."""
+    reached = [[image for image in e.images if image.start < run.stop] for e, run in tree.runs]
+    if not any(reached):
+        return []
+    encoded = require_encoder(decoder).encode(image for images in reached for image in images)
+    return [
+        (place_images(example.prompt_ids, images, encoded), run)
+        for (example, run), images in zip(tree.runs, reached, strict=True)
+    ]
+
+
+def _sampled_masks(replies: Replies, head: Head) -> tuple[list[bytes], NDArray[np.int64]]:
     """The distinct masks, of which the first allows everything, and each reply token's index among them."""
     numbers = {b"": 0}
-    of_tokens = [np.zeros(len(example.completion_ids), np.int64) for example in examples]
+    of_tokens, at = np.zeros(len(replies.targets), np.int64), 0
     if isinstance(head, LogprobHead):  # a critic has no distribution to restrict
-        for example, own in zip(examples, of_tokens, strict=True):
+        for example, part in replies.parts:
+            own = of_tokens[at : (at := at + part.stop - part.start)]
             if record := example.token_values.get(MASKS):
-                own[:] = [numbers.setdefault(mask, len(numbers)) for mask in read_masks(record)[: len(own)]]
-    return list(numbers), np.concatenate(of_tokens)
+                own[:] = [numbers.setdefault(mask, len(numbers)) for mask in read_masks(record)[part]]
+    return list(numbers), of_tokens
 
 
 def _sampled_routing(tree: Tree, architecture: Architecture) -> NDArray[np.int16]:
     """A shared token takes the experts of the first example that holds it."""
     shape = architecture.routing_shape
+    size = int(np.prod(shape)) * np.dtype(architecture.routing_dtype).itemsize  # bytes for a token
 
     def of_nodes(example: Example, positions: range) -> NDArray[np.int16]:
-        sampled = np.frombuffer(example.token_values.get(ROUTING, b""), architecture.routing_dtype)
-        known = sampled.reshape(-1, *shape)[positions.start : positions.stop]
+        sampled = example.token_values.get(ROUTING, b"")[positions.start * size : positions.stop * size]
+        known = np.frombuffer(sampled, architecture.routing_dtype).reshape(-1, *shape)
         routing = np.full((len(positions), *shape), -1, np.int16)
         routing[: len(known)] = known
         return routing
@@ -112,16 +141,18 @@ def plain_pass(
 ) -> Tensor | None:
     """The model's own forward pass. Padding comes last, where a causal model needs no mask to ignore it."""
     device, output_layer = model.device, model.get_output_embeddings()
-    nodes, own_forward = upload(rows.nodes, device), output_layer.forward
+    nodes, own_forward = upload(rows.replies.nodes, device), output_layer.forward
 
     def only_where_there_is_loss(hidden: Tensor) -> Tensor:
         logits: Tensor = own_forward(hidden.flatten(0, 1).index_select(0, nodes)[None])
         return logits
 
-    patches = recomputing(model, []) if torch.is_grad_enabled() and rows.size > limits.tokens_kept else []
+    patches = recomputing(model) if torch.is_grad_enabled() and rows.size > limits.tokens_kept else []
     with patched([*patches, (output_layer, "forward", only_where_there_is_loss)]):
         logits = model(input_ids=upload(rows.ids, device), use_cache=False).logits.flatten(0, 1)
     if len(logits) != len(nodes):  # the model multiplies by its head's weight itself
         logits = logits.index_select(0, nodes)
-    apply_recorded_masks(logits, *_sampled_masks(rows.examples, head))
-    return score(upload(rows.indices, device), head(logits, upload(rows.targets, device), False))
+    apply_recorded_masks(logits, *_sampled_masks(rows.replies, head))
+    return score(
+        upload(rows.replies.indices, device), head(logits, upload(rows.replies.targets, device), False)
+    )
