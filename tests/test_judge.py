@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 from hypothesis import given
 from hypothesis import strategies as st
+from support.images import image_part, image_url, text_part
 from support.processes import async_test
 
 import etude
@@ -27,6 +28,7 @@ async def endpoint(reply, **settings):
         body = await request.json()
         requests.append((request.headers.get("Authorization"), body))
         text = body["messages"][-1]["content"]
+        text = text if isinstance(text, str) else text[-1]["text"]
         result = reply(len(requests), text, re.search(r"GRADE-(\w+): N$", text)[1])
         if asyncio.iscoroutine(result):
             result = await result
@@ -63,6 +65,16 @@ async def test_it_retries_transient_failures_and_sends_only_what_it_should():
     assert (
         "Be {right}." in system and "Name a prime." in user and "\nSeven\n" in user and "private" not in user
     )
+
+
+@async_test
+async def test_a_tasks_images_are_sent_as_images():
+    chart, drawn = image_url(0), image_url(1)
+    async with endpoint(lambda _, text, code: f"GRADE-{code}: 5") as (settings, requests):
+        assert await judge.score({"charts": [chart, chart]}, drawn, {"judge": settings}) == 0.5
+    *images, request = requests[0][1]["messages"][1]["content"]
+    assert images == [text_part("[image 1]"), image_part(chart), text_part("[image 2]"), image_part(drawn)]
+    assert '{"charts": ["[image 1]", "[image 1]"]}' in request["text"] and "\n[image 2]\n" in request["text"]
 
 
 @pytest.mark.parametrize(

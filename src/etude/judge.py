@@ -13,8 +13,9 @@ import aiohttp
 from pydantic import Field, ValidationError
 
 from etude.config.base import Section
+from etude.data.images import image_part, is_image_url, join_parts, replace_data_urls
 from etude.errors import ConfigError, RunError
-from etude.records import EpisodeView, Task
+from etude.records import EpisodeView, Message, Task
 
 __all__ = ["score"]
 
@@ -91,13 +92,19 @@ def _key(settings: _Settings) -> str:
     return os.environ.get(settings.api_key_env or "", "").strip()
 
 
-def _build_prompt(settings: _Settings, task: Task, answer: Any) -> tuple[list[dict[str, str]], str]:
+def _build_prompt(settings: _Settings, task: Task, answer: Any) -> tuple[list[Message], str]:
     """The messages, and a code that is a hash of the text, so the text cannot forge a tag or a grade."""
     if missing := [name for name in settings.fields or () if name not in task]:
         raise RunError(f"agent.options.judge.fields names {missing[0]!r}, which this task lacks.")
     shown = task if settings.fields is None else {name: task[name] for name in settings.fields}
+    labels: dict[str, str] = {}  # by each image's URL
+
+    def label(text: str) -> str:
+        return labels.setdefault(text, f"[image {len(labels) + 1}]") if is_image_url(text) else text
+
     texts = [
-        each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in (shown, answer)
+        each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)
+        for each in replace_data_urls([shown, answer], label)
     ]
     code = hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:12]
     request = (
@@ -105,10 +112,11 @@ def _build_prompt(settings: _Settings, task: Task, answer: Any) -> tuple[list[di
         f"Give your reasons in brief. End with this line, where N is your grade:\nGRADE-{code}: N"
     )
     system = _INSTRUCTIONS.format(rubric=settings.rubric.strip())
-    return [{"role": "system", "content": system}, {"role": "user", "content": request}], code
+    content = join_parts([*(part for url in labels for part in (labels[url], image_part(url))), request])
+    return [{"role": "system", "content": system}, {"role": "user", "content": content}], code
 
 
-async def _ask(settings: _Settings, messages: list[dict[str, str]]) -> str:
+async def _ask(settings: _Settings, messages: list[Message]) -> str:
     key = _key(settings)
     url = f"{settings.base_url.rstrip('/')}/chat/completions"
     body = {**settings.request, "model": settings.model, "messages": messages}

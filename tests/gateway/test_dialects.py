@@ -153,7 +153,7 @@ async def test_anthropic_continues_a_prefill_parses_output_and_lists_models(serv
     [
         ("wrong", "hi", "authentication_error", "API key"),
         (None, "x" * 2048, "invalid_request_error", "prompt is too long"),
-        (None, [{"type": "image", "source": {}}], "invalid_request_error", "text only"),
+        (None, [{"type": "image", "source": {}}], "invalid_request_error", "fetches no URL"),
     ],
     ids=["key", "context", "image"],
 )

@@ -7,6 +7,7 @@ import openai
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from support.images import image_part, image_url, text_part
 from support.processes import async_test
 from support.tool_calls import FUNCTION, PARAMETERS, QUESTION, TOOLS
 
@@ -177,3 +178,19 @@ async def test_the_agents_own_mistake_is_not_a_server_error(outside, answer, cod
 def test_the_endpoint_must_be_a_url():
     with pytest.raises(ConfigError, match="must be a URL"):
         EndpointBackend("localhost:8000", "m", None)
+
+
+@async_test
+async def test_images_in_results_go_out_as_the_users_and_are_recorded_as_sent(outside):
+    asked = {"role": "user", "content": [image_part(image_url(0)), text_part("Which?")]}
+    shown = {"role": "tool", "tool_call_id": "1", "content": [text_part("See "), image_part(image_url(1))]}
+    told = {"role": "tool", "tool_call_id": "2", "content": "done"}
+    async with outside(REPLY) as (s, received):
+        await s.chat(messages=[asked, shown, told])
+    assert received[0][2]["messages"] == [
+        asked,
+        shown | {"content": "See [image in the next user message]"},
+        told,
+        {"role": "user", "content": [image_part(image_url(1))]},
+    ]
+    assert s.session.calls[0].messages == [asked, shown, told]

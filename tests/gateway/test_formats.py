@@ -3,8 +3,10 @@
 import asyncio
 import json
 import random
+import re
 
 import pytest
+from support.demonstrations import encode_demonstration
 from support.models import tiny_tokenizer
 from support.samplers import ScriptedSampler
 from support.templates import UNKNOWN_CALLS, template_names, template_source, with_own_tokens
@@ -24,6 +26,8 @@ FAMILIES = {
     "glm4moe": "GLM 4.5",
     "glm5_1": "GLM 4.7",
     "mistral_medium_3_5": "Mistral",
+    "mistral_nemo": "Mistral JSON list",
+    "mistral_7b_v0_3": "Mistral JSON list",
     "llama3_1": "Llama 3 JSON",
     "deepseekv3_v2": "DeepSeek V3",
     "deepseekv3_v5": "DeepSeek V3.1",
@@ -32,6 +36,7 @@ FAMILIES = {
     "lfm2_2_5_v3": "LFM2 Python",
     "olmo3_instruct": "OLMo 3 Python",
     "muse_spark": "Muse XML",
+    "minicpm5": "MiniCPM XML",
     "inkling": "Inkling JSON",
 }
 # These mention tool calls only to leave them out, or write them only for a turn whose content is null.
@@ -70,6 +75,8 @@ PIECES = [
     "Привет",
     "🙂",
     "<b>",
+    "]]>",
+    "<![CDATA[",
     "a b",
 ]
 
@@ -152,7 +159,7 @@ class Chat:
 
     def demonstrate(self, message):
         """Returns the ids of a demonstrated reply, with no end token."""
-        [(_, ids)] = self.tokenizer.encode_demonstration([QUESTION | {"tools": TOOLS}, message])
+        [(_, ids)] = encode_demonstration(self.tokenizer, [QUESTION | {"tools": TOOLS}, message])
         assert ids[-1] == (self.tokenizer.call_end_id if "tool_calls" in message else self.tokenizer.end_id)
         return ids[:-1]
 
@@ -390,6 +397,64 @@ def test_a_tagged_argument_has_its_schemas_type(schema, text, value):
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": schema}}}}]
     reply = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
     assert exactly(calls_of(Chat("qwen3_coder").ask(reply, tools=tools))) == exactly([("f", {"x": value})])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        (
+            {"type": "string"},
+            '<![CDATA[</param></function><param name="y">]]>',
+            '</param></function><param name="y">',
+        ),
+        ({"type": "string"}, "\n<![CDATA[ a ]]>\n", " a "),
+        ({"type": "string"}, "a < b &amp; c", "a < b &amp; c"),
+        ({}, "<![CDATA[[1,\n2]]]>", "[1,\n2]"),
+        ({"type": "array"}, "<![CDATA[[1,\n2]]]>", [1, 2]),
+    ],
+)
+def test_a_cdata_section_holds_any_text(schema, text, value):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": schema}}}}]
+    reply = f'<function name="f">\n  <param name="x">{text}</param>\n</function>'
+    assert exactly(calls_of(Chat("minicpm5").ask(reply, tools=tools))) == exactly([("f", {"x": value})])
+
+
+@pytest.mark.parametrize("listed", ["[]", '["look_up"]', '[{"name": "look_up"}, {"id": "abcdefghi"}]', "{}"])
+def test_a_list_that_is_not_all_calls_is_content(listed):
+    choice = Chat("mistral_nemo").ask(f"[TOOL_CALLS]{listed}")
+    assert (choice.content, calls_of(choice)) == (f"[TOOL_CALLS]{listed}", [])
+
+
+@pytest.mark.parametrize("name", ["mistral_nemo", "mistral_7b_v0_3"])
+def test_results_repeat_the_call_ids_that_the_prompt_shows(name):
+    def result_ids(history):
+        prompt = chat.base.decode(chat.ask("", [QUESTION, *history]).call.prompt_ids)
+        return prompt, re.findall(r'"call_id": "(\w+)"', prompt)
+
+    chat, inner = Chat(name), {"options": {"name": "look_up", "id": "notacall1"}}
+    calls = [{"id": "Ab3dEf6h9"}, {}, {"id": "short"}, {"id": "zzzzzzzzz"}]
+    reply = "[TOOL_CALLS] " + json.dumps([call | {"arguments": inner, "name": "look_up"} for call in calls])
+    first = chat.ask(reply)
+    assert calls_of(first) == [("look_up", inner)] * 4
+    prompt, ids = result_ids(sent_back(first))
+    assert reply in prompt and ids == ["Ab3dEf6h9", "000000001", "000000002", "zzzzzzzzz"]
+
+    result = {"role": "tool", "tool_call_id": "000000000", "content": "Mild"}
+    prompt, [call_id] = result_ids([turn([("look_up", "{}")], "Let me see."), result])
+    assert "Let me see." in prompt and f'"id": "{call_id}"' in prompt
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_tool_loop_keeps_the_system_message_and_may_be_interrupted(name):
+    chat, opening = Chat(name), [{"role": "system", "content": "Order one"}, QUESTION]
+    first = chat.ask(as_rendered(name, [("look_up", {})]), opening)
+    loop = [*opening, *sent_back(first)]
+    for messages in (loop, [*loop, {"role": "user", "content": "Stop there."}]):
+        prompt = chat.base.decode(chat.ask("", messages).call.prompt_ids)
+        assert all(prompt.count(said["content"]) == 1 for said in messages if said["role"] != "assistant")
+    if chat.tokenizer.template.tool_support.drops_system:
+        shared = list(first.call.prompt_ids)
+        assert list(chat.ask("", loop).call.prompt_ids[: len(shared)]) == shared
 
 
 def test_a_call_is_read_when_its_closing_tag_is_a_stop_string():

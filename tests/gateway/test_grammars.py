@@ -24,7 +24,7 @@ from etude.gateway.request import ModelRequest, Toolset
 TEMPLATES = [
     *("qwen3", "qwen3_5_think", "gptoss", "gemma4_v5", "glm4moe", "glm5_1", "mistral_medium_3_5", "llama3_1"),
     *("deepseekv3_v2", "deepseekv3_v5", "deepseekv4_1_flash", "lfm2_2_5", "lfm2_2_5_v3", "olmo3_instruct"),
-    *("muse_spark", "inkling", "smollm2"),
+    *("muse_spark", "inkling", "mistral_nemo", "mistral_7b_v0_3", "minicpm5", "smollm2"),
 ]
 NODE = {
     "type": "object",
@@ -162,6 +162,21 @@ def test_gpt_oss_may_call_as_it_does_and_not_only_as_its_template_writes():
     language = Language("gptoss")
     text = '<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"count":1,"note":null}'
     assert language.allows(text) and [call.name for call in language.read(text)[1]] == ["get"]
+
+
+def test_a_mistral_call_may_have_an_id_that_its_template_would_take():
+    language, text = (
+        Language("mistral_nemo"),
+        '[TOOL_CALLS][{"name": "get_any", "arguments": {}, "id": "%s"}]',
+    )
+    assert language.allows(text % "Ab3dEf6h9") and not language.allows(text % "Ab3")
+
+
+def test_minicpm_may_put_any_string_in_cdata_and_must_if_it_has_markup():
+    language = Language("minicpm5")
+    text = '<function name="get"><param name="count">1</param><param name="note">%s</param></function>'
+    assert all(language.allows(text % note) for note in ("a", "<![CDATA[a]]>", "<![CDATA[a&<\nbc]]>"))
+    assert not any(language.allows(text % note) for note in ("a&", "<![CDATA[]]>", "<![CDATA[seventh]]>"))
 
 
 def test_ordinary_tokens_cannot_spell_a_special_one_to_escape_the_grammar():

@@ -1,5 +1,6 @@
 """Cached ids must be the ids that the tokenizer gives for the whole text."""
 
+import random
 import threading
 
 import pytest
@@ -10,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from etude.gateway.chat import text_encoder
-from etude.gateway.chat.text_encoder import TextEncoder
+from etude.gateway.chat.text_encoder import TextEncoder, pack_ids
 
 FRAGMENTS = [
     *"ab1.,'é中 \n\r\t\x1c\x85\xa0\u0301\u2000\u3000",
@@ -88,9 +89,44 @@ def test_ids_equal_the_tokenizers(kind):
     check()
 
 
+def sentencepiece():
+    """Only the start of a whole text gets a space, so a cut after an added token would change the ids."""
+    return trained(pre_tokenizers.Metaspace("Ġ", prepend_scheme="first", split=False))
+
+
+def with_tokens(*added):
+    tokenizer = CUT["smollm2"]()
+    tokenizer.backend_tokenizer.add_special_tokens(list(added))
+    return tokenizer
+
+
+HAS_SECTIONS = CUT | NOT_CUT | {"sentencepiece": sentencepiece}
+HAS_NO_SECTIONS = {
+    "token with a space": HAS_SECTIONS.pop("token with a space"),  # it has no <|end|>
+    "takes the space before it": lambda: trained(byte_level(), added=AddedToken("<|end|>", lstrip=True)),
+    "ends another token": lambda: with_tokens("a<|end|>"),
+    "begins inside another token": lambda: with_tokens("a<"),
+    "follows a single word": lambda: with_tokens(AddedToken("b", single_word=True)),
+}
+
+
+@pytest.mark.parametrize("kind", HAS_SECTIONS | HAS_NO_SECTIONS)
+@async_test
+async def test_a_branching_conversation_gets_the_ids_of_each_whole_prompt(kind):
+    tokenizer, rng = (HAS_SECTIONS | HAS_NO_SECTIONS)[kind](), random.Random(0)
+    encoder, encoded, prompts = TextEncoder(tokenizer, "Hi<|end|>"), {}, [""]
+    for _ in range(150):
+        start = rng.choice(prompts)
+        start = start[: rng.choice([len(start), rng.randint(0, len(start))])]
+        prompts.append(start + "".join(rng.choices([*FRAGMENTS, *["<|end|>"] * 6], k=10)))
+        expected = tokenizer.encode(prompts[-1], add_special_tokens=False)
+        assert await encoder.encode_pieces(prompts[-1:], encoded) == pack_ids(expected)
+    assert bool(encoded) == (kind in HAS_SECTIONS)
+
+
 class Watched(TextEncoder):
-    def __init__(self, tokenizer):
-        super().__init__(tokenizer)
+    def __init__(self, tokenizer, sample=""):
+        super().__init__(tokenizer, sample)
         self.seen = []
 
     def _tokenize(self, texts):
@@ -106,6 +142,13 @@ async def test_a_long_text_goes_to_a_thread_and_its_prefix_is_reused(reference):
     encoder.seen.clear()
     assert await encoder.encode(prefix + " more") == reference.encode(prefix + " more")
     assert 0 < sum(len(text) for text, _ in encoder.seen) < 300
+
+
+@async_test
+async def test_many_short_new_sections_go_to_a_thread_together(reference):
+    encoder, text = Watched(reference, "<|im_end|>"), "<|im_end|>".join(map(str, range(4000)))
+    assert await encoder.encode(text) == reference.encode(text)
+    assert threading.current_thread() not in {thread for _, thread in encoder.seen}
 
 
 @async_test

@@ -1,4 +1,5 @@
 import pytest
+from support.demonstrations import encode_demonstration
 from support.models import CHAT_TEMPLATE, END_ID, tiny_tokenizer
 from support.processes import async_test
 from tokenizers import processors
@@ -18,7 +19,7 @@ THINKING = [DIALOGUE[1], {"role": "assistant", "content": "<think>\nhmm\n</think
 
 
 async def encode(tokenizer, messages):
-    return await tokenizer.encode_conversation(Conversation(messages))
+    return list((await tokenizer.encode_conversation(Conversation(messages))).ids)
 
 
 def with_template(template, **template_kwargs):
@@ -35,7 +36,7 @@ async def test_a_demonstration_is_what_the_model_would_sample(kind, reference, q
         "qwen3 without thinking": lambda: with_template(qwen3_template, enable_thinking=False),
         "opening not kept in history": lambda: with_template(CHAT_TEMPLATE.replace("assistant\n", "me: ")),
     }[kind]()
-    assert tokenizer.encode_demonstration(DIALOGUE) == [
+    assert encode_demonstration(tokenizer, DIALOGUE) == [
         (await encode(tokenizer, DIALOGUE[:2]), [*reference.encode("abcd"), END_ID]),
         (await encode(tokenizer, DIALOGUE[:4]), [*reference.encode("second reply"), END_ID]),
     ]
@@ -43,17 +44,17 @@ async def test_a_demonstration_is_what_the_model_would_sample(kind, reference, q
 
 def test_thinking_is_learned_when_on_and_refused_when_off(reference, qwen3_template):
     history = [*THINKING, *DIALOGUE[3:]]
-    (_, first_reply), (second_prompt, _) = with_template(qwen3_template).encode_demonstration(history)
+    (_, first_reply), (second_prompt, _) = encode_demonstration(with_template(qwen3_template), history)
     assert reference.decode(first_reply) == THINKING[1]["content"] + "<|im_end|>"
     assert "hmm" not in reference.decode(second_prompt)
     with pytest.raises(DataError, match="thinking"):
-        with_template(qwen3_template, enable_thinking=False).encode_demonstration(THINKING)
+        encode_demonstration(with_template(qwen3_template, enable_thinking=False), THINKING)
 
 
 def test_a_reply_ends_in_the_templates_end_token_not_the_tokenizers():
     base = tiny_tokenizer()
     base.add_special_tokens({"eos_token": "<|endoftext|>"})
-    assert ChatTokenizer(base, {}).encode_demonstration(DIALOGUE)[0][1][-1] == END_ID != base.eos_token_id
+    assert encode_demonstration(ChatTokenizer(base, {}), DIALOGUE)[0][1][-1] == END_ID != base.eos_token_id
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_a_reply_ends_in_the_templates_end_token_not_the_tokenizers():
 )
 def test_a_broken_demonstration_is_a_data_error(tokenizer, messages):
     with pytest.raises(DataError):
-        tokenizer.encode_demonstration(messages)
+        encode_demonstration(tokenizer, messages)
 
 
 @async_test

@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 from openai.types.chat import ChatCompletion
+from support.demonstrations import encode_demonstration
 from support.models import END_ID, tiny_tokenizer
 from support.processes import async_test
 from support.tool_calls import QUESTION, TOOLS, hermes, llama, result
@@ -156,13 +157,13 @@ async def test_a_demonstration_is_the_same_conversation_through_the_gateway(serv
             messages += [turn, *(result(call["id"], "cold") for call in turn.get("tool_calls", []))]
     demonstration = [QUESTION | {"tools": TOOLS}, *messages[1:]]
     sampled = [(call.prompt_ids, call.completion_ids) for call in s.session.calls]
-    assert tokenizer.encode_demonstration(demonstration) == sampled
+    assert encode_demonstration(tokenizer, demonstration) == sampled
     for call in messages[1]["tool_calls"]:  # as data sets usually hold them
         call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         del call["id"]
-    assert tokenizer.encode_demonstration(demonstration) == sampled
+    assert encode_demonstration(tokenizer, demonstration) == sampled
 
 
 def test_broken_tools_in_a_demonstration_are_a_data_error(tokenizer):
     with pytest.raises(DataError, match=r"tools\[0\]"):
-        tokenizer.encode_demonstration([QUESTION | {"tools": [{}]}, {"role": "assistant", "content": "x"}])
+        encode_demonstration(tokenizer, [QUESTION | {"tools": [{}]}, {"role": "assistant", "content": "x"}])

@@ -1,6 +1,8 @@
 """Answers calls with an outside OpenAI-compatible endpoint, for evaluation."""
 
 import asyncio
+import io
+import itertools
 import logging
 import re
 from collections.abc import Mapping
@@ -9,18 +11,20 @@ from typing import Any
 import aiohttp
 from pydantic_core import from_json, to_json
 
+from etude.data.images import image_part, image_urls
 from etude.errors import ConfigError
 from etude.gateway.chat.message_parser import parse_message
-from etude.gateway.chat.structured_output import ANY_OBJECT
+from etude.gateway.chat.structured_output import ANY_OBJECT, format_instruction
 from etude.gateway.errors import ApiError, ClientError, ServerError, unsupported
 from etude.gateway.request import Choice, Json, ModelRequest, StreamCallback, choice_id, gather_choices
 from etude.gateway.session import Session
-from etude.records import Call
+from etude.records import Call, Message
 
 logger = logging.getLogger(__name__)
 _CONNECT_TIMEOUT_S = 10
 _RETRIED_STATUSES = {408, 409, 429}
 _AGENT_FIELDS = ("messages", "prompt", "stop", "tool", "response_format")  # the run chose the others
+_MOVED_IMAGE = "[image in the next user message]"
 _CONTEXT_OVERFLOW = re.compile(r"context[ _](length|size|window)|prompt is too long", re.IGNORECASE)
 
 
@@ -70,7 +74,7 @@ class EndpointBackend:
             body = await self._post_with_retries(fields, max_tokens, is_chat)
             call_id = choice_id(request_id, index)
             call = Call(call_id, request.role, request.messages, "", "stop", temperature, max_tokens)
-            call.tools = request.toolset.tools
+            call.tools, call.instruction = request.toolset.tools, format_instruction(request)
             if not read_reply(body, request, call):
                 raise _endpoint_error("did not answer with a completion; check that its URL ends in /v1")
             return Choice(call, call.reply)
@@ -122,7 +126,8 @@ class EndpointBackend:
                 headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else None,
                 trust_env=True,
             )
-        async with self._client.post(self._base_url + path, json=fields, allow_redirects=False) as response:
+        body = aiohttp.BytesIOPayload(io.BytesIO(to_json(fields)), content_type="application/json")
+        async with self._client.post(self._base_url + path, data=body, allow_redirects=False) as response:
             retry_after = response.headers.get("Retry-After", "")
             return response.status, await response.read(), int(retry_after) if retry_after.isdecimal() else 0
 
@@ -167,7 +172,8 @@ def request_fields(request: ModelRequest) -> Json:
         raise unsupported(
             "continuing a reply at an outside endpoint", "messages", "end with a user's message"
         )
-    fields: Json = {"messages": request.messages} if request.prompt is None else {"prompt": request.prompt}
+    messages = _with_text_results(request.messages)
+    fields: Json = {"messages": messages} if request.prompt is None else {"prompt": request.prompt}
     if request.stop:
         fields["stop"] = request.stop
     if (toolset := request.toolset).tools:
@@ -189,6 +195,24 @@ def request_fields(request: ModelRequest) -> Json:
     elif request.one_of:
         fields["structured_outputs"] = {"choice": request.one_of}
     return fields
+
+
+def _with_text_results(messages: list[Message]) -> list[Message]:
+    """OpenAI's chat takes images only from the user, so those of a turn's results follow the last result."""
+    sent: list[Message] = []
+    for is_result, found in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(found)
+        if is_result and (urls := image_urls(run)):
+            run = [result | {"content": _without_images(result["content"])} for result in run]
+            run.append({"role": "user", "content": list(map(image_part, urls))})
+        sent += run
+    return sent
+
+
+def _without_images(content: str | list[Json]) -> str:
+    return (
+        content if isinstance(content, str) else "".join(part.get("text", _MOVED_IMAGE) for part in content)
+    )
 
 
 def read_reply(body: bytes, request: ModelRequest, call: Call) -> bool:

@@ -1,5 +1,6 @@
 """Samples one reply and decodes it incrementally, until an end token, the token limit or a stop string."""
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
@@ -7,8 +8,11 @@ from etude.errors import RunError
 from etude.gateway.chat.tokenizer import ChatTokenizer
 from etude.gateway.errors import grammar_refused
 from etude.gateway.request import Choice, ModelRequest
-from etude.records import Call
+from etude.gateway.session import Session
+from etude.model.image_processor import ImagesUnsupported
+from etude.records import ROUTING, Call
 from etude.sampler.protocol import Grammar, Sampler, SampleRequest
+from etude.trie import SharedSequence
 
 _UNFINISHED = "\ufffd"  # what a character decodes to until its last byte arrives
 _MAX_WINDOW = 32
@@ -21,7 +25,7 @@ async def sample_reply(
     request: ModelRequest,
     call: Call,
     seed: int,
-    group_id: str,
+    session: Session,
     grammar: Grammar | None,
     on_text: Callable[[str], Awaitable[None]] | None,
 ) -> Choice:
@@ -29,27 +33,36 @@ async def sample_reply(
     stop = request.stop
     end_ids = tokenizer.end_ids  # a base model's generation config may not list them
     stream = bool(stop or on_text)
+    prompt = call.prompt_ids
+    assert isinstance(prompt, SharedSequence)
+    known_routing = session.routing.find(prompt, call.images)
     sample_request = SampleRequest(
-        call.prompt_ids,
+        prompt,
         call.max_tokens,
         call.temperature,
         seed,
         stream,
         end_ids,
-        affinity=group_id,
+        affinity=session.spec.group_id,
         grammar=grammar,
         filters=request.filters,
         top_logprobs=request.top_logprobs,
+        routing_from=known_routing.tokens,
+        images=call.images,
     )
     matcher = StopStringMatcher(stop, tokenizer.decode) if stop else None
     decoder = IncrementalDecoder(tokenizer.decode)
     withheld_chars = max(map(len, stop)) - 1 if stop else 0
     text_ids: list[int] = []
     top_logprobs: list[list[tuple[str, float]]] = []
+    token_values: defaultdict[str, list[bytes]] = defaultdict(list)
+    tokens_sampled = 0
     async with aclosing(sampler.sample(sample_request)) as pieces:
         async for piece in pieces:
             if piece.grammar_error:
                 raise grammar_refused(piece.grammar_error)
+            if piece.image_error:
+                raise ImagesUnsupported(piece.image_error)
             # The end token is not always marked special, so decoding alone might show it.
             shown = piece.ids[:-1] if piece.finish_reason == "stop" else piece.ids
             kept = matcher.tokens_until_stop(shown) if matcher else None
@@ -62,8 +75,14 @@ async def sample_reply(
                     [(tokenizer.decode([token]), value) for token, value in likeliest.items()]
                 )
             for name, values in piece.token_values.items():  # the learner ignores any past the last token
-                call.token_values[name] = call.token_values.get(name, b"") + values
+                token_values[name].append(values)
+            tokens_sampled += len(piece.ids)
             if reason := piece.finish_reason if kept is None else "stop":
+                call.token_values = {name: b"".join(parts) for name, parts in token_values.items()}
+                if (rest := call.token_values.get(ROUTING)) is not None:
+                    call.token_values[ROUTING] = session.routing.add(
+                        prompt, known_routing, rest, tokens_sampled, call.images
+                    )
                 text = tokenizer.decode(text_ids)
                 call.finish_reason, call.reply = reason, cut_at_stop(text, stop)
                 found = next((string for string in stop if text.startswith(string, len(call.reply))), None)

@@ -9,9 +9,9 @@ from aiohttp import web
 from pydantic_core import to_json
 
 from etude.gateway.dialects import Dialect
-from etude.gateway.dialects.fields import parse_body
 from etude.gateway.errors import ApiError, ServerError
-from etude.gateway.listener import is_connected, read_body
+from etude.gateway.inline_images import read_request
+from etude.gateway.listener import is_connected
 from etude.gateway.request import Choice, Json, ModelRequest, StreamCallback
 from etude.gateway.session import Session
 from etude.records import Call
@@ -102,7 +102,7 @@ class ModelCallHandler:
     async def answer(
         self, kind: type[Dialect], http: web.BaseRequest, session: Session
     ) -> web.StreamResponse:
-        dialect = kind(parse_body(await read_body(http)), http.headers.get(ROLE_HEADER), session)
+        dialect = await read_request(kind, http, http.headers.get(ROLE_HEADER), session)
         request = dialect.request
         headers = self._report(OVERRIDDEN_HEADER, session.settle_sampling(request))
         if request.stream:

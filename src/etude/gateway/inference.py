@@ -9,6 +9,7 @@ from aiohttp import web
 from cachetools import LRUCache
 from pydantic_core import to_json
 
+from etude.data.images import replace_data_urls
 from etude.gateway.chat.tokenizer import ChatTokenizer
 from etude.gateway.errors import ClientError
 from etude.gateway.request import Json, ModelRequest
@@ -18,7 +19,7 @@ from etude.gateway.session import Session
 from etude.records import EpisodeSpec, derive_seed
 from etude.sampler.protocol import Filters, Sampler
 
-MEMORY_BYTES = 128 * 2**20  # for earlier responses, and as much for earlier turns as they were sampled
+MEMORY_BYTES = 128 * 2**20  # each for earlier responses, for turns as they were sampled, and for prompts' ids
 _GREEDY_BELOW = 1e-5  # dividing logits by less could overflow
 _MAX_VARIABLE_CHARS = 4096
 _RANGES = {
@@ -40,6 +41,7 @@ class InferenceGateway(Gateway):
         self._max_context = sampler.max_context
         self._variables = tokenizer.template.settable_variables
         self._responses, self._sampled_turns = _bounded_memory(), _bounded_memory()
+        self._encoded = _bounded_memory()
 
     def find_session(self, http: web.BaseRequest) -> Session:
         """Each request has a session of its own, which nothing keeps."""
@@ -54,13 +56,19 @@ class InferenceGateway(Gateway):
         spec = EpisodeSpec(name, name, "val", {}, secrets.randbits(63), 1.0, self._max_context)
         session = _RequestSession(spec, self._max_calls, on_close=lambda key: None)
         session.responses, session.sampled_turns = self._responses, self._sampled_turns
-        session.settable_variables = self._variables
+        session.encoded, session.settable_variables = self._encoded, self._variables
         return session
 
 
 def _bounded_memory() -> MutableMapping[Any, Any]:
-    # An entry counts twice for its key, which may be as long, and a little more for Python's objects.
-    return LRUCache(MEMORY_BYTES, lambda value: min(MEMORY_BYTES, 2 * len(to_json(value)) + 512))
+    return LRUCache(MEMORY_BYTES, _memory_size)
+
+
+def _memory_size(value: Any) -> int:
+    """An entry counts twice for its key, which may be as long. An image is in no key, and is not copied."""
+    images: list[str] = []
+    rest = to_json(replace_data_urls(value, images.append), bytes_mode="hex")
+    return min(MEMORY_BYTES, 2 * len(rest) + sum(map(len, images)) + 512)  # and Python's objects
 
 
 class _RequestSession(Session):

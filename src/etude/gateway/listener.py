@@ -1,5 +1,6 @@
 """The listening socket and HTTP server, set up for hundreds of agents with long-lived connections."""
 
+import io
 import logging
 import socket
 from collections.abc import Awaitable, Callable
@@ -66,20 +67,24 @@ def is_connected(http: web.BaseRequest) -> bool:
     return http.transport is not None and not http.transport.is_closing()
 
 
-async def read_body(http: web.BaseRequest) -> bytes:
+async def read_body(http: web.BaseRequest, limit: int = MAX_BODY_BYTES) -> bytes:
     try:
-        if (http.content_length or 0) <= MAX_BODY_BYTES:
+        if (http.content_length or 0) <= limit:
             if http.headers.get("Expect", "").lower() == "100-continue" and http.transport:
                 http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # curl waits for it
-            body = bytearray()
-            while len(body) <= MAX_BODY_BYTES:
+            body = io.BytesIO()  # which hands over its bytes with no copy
+            while body.tell() <= limit:
                 if http.content.at_eof():
-                    return bytes(body)
-                body += await http.content.readany()
+                    return body.getvalue()
+                body.write(await http.content.readany())
     except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
         raise ClientError("The body was cut off or badly framed.", code="invalid_json") from None
-    raise ClientError(
-        f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB; shorten the prompt.",
+    raise too_large(limit)
+
+
+def too_large(limit: int, counted: str = "") -> ClientError:
+    return ClientError(
+        f"The body{counted} is larger than {limit // 2**20} MiB; shorten the prompt.",
         code="request_too_large",
         status=413,
     )

@@ -1,22 +1,26 @@
 """Answers calls with the model under training."""
 
 import asyncio
-import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from etude.errors import RunError
+import numpy as np
+
+from etude.errors import DataError, RunError
 from etude.gateway.chat.conversation import Conversation
 from etude.gateway.chat.message_parser import tool_call
 from etude.gateway.chat.reply_parser import ReplyParser
 from etude.gateway.chat.sampled_turns import turn_key
 from etude.gateway.chat.structured_output import Constraint, GrammarWriter, format_instruction
-from etude.gateway.chat.tokenizer import ChatTokenizer
+from etude.gateway.chat.tokenizer import ChatTokenizer, Prompt
 from etude.gateway.errors import ClientError, ServerError, UnreadableFormat
 from etude.gateway.generation import sample_reply
 from etude.gateway.request import Choice, ModelRequest, StreamCallback, choice_id, gather_choices
 from etude.gateway.session import Session
-from etude.records import Call, derive_seed
+from etude.model.image_processor import ImagesUnsupported, TextOnlyModel
+from etude.records import Call, PromptImage, derive_seed
 from etude.sampler.protocol import Sampler
+from etude.trie import SharedSequence, token_array
 
 
 @dataclass(slots=True)
@@ -25,12 +29,17 @@ class _RequestState:
 
     request: ModelRequest
     session: Session
-    prompt_ids: list[int]
+    prompt_ids: SharedSequence[int]
+    images: tuple[PromptImage, ...]
     constraint: Constraint
     parser: ReplyParser
     id: str
     seed: int
     on_stream: StreamCallback | None
+
+
+def _images_unsupported(error: ImagesUnsupported) -> ServerError:
+    return ServerError(str(error), code="images_unsupported", status=400)  # clients retry a 500
 
 
 class SamplerBackend:
@@ -39,41 +48,47 @@ class SamplerBackend:
         self._tokenizer = tokenizer
         self._grammars = GrammarWriter(tokenizer)
         self.model_name = tokenizer.name
-        self._unreadable = ""
-        self._met_unreadable = asyncio.Event()
+        self._failure = ""
+        self._has_failed = asyncio.Event()
 
     async def failure(self) -> RunError:
-        """Waits until a request needs a tool format that cannot be read, which no later episode will cure."""
-        await self._met_unreadable.wait()
-        return RunError(self._unreadable)
+        """Waits until a request needs a tool format or images that Etude cannot handle, now or later."""
+        await self._has_failed.wait()
+        return RunError(self._failure)
 
     async def complete(
         self, request: ModelRequest, session: Session, on_stream: StreamCallback | None = None
     ) -> list[Choice]:
-        ids = await self._encode(request, session)
+        ids, images = await self._encode(request, session)
         self._check_prompt(ids, request)
         parser = ReplyParser()
         if request.prompt is None:
             parser = self._tokenizer.reply_parser(ids, request.toolset.tools, request.keeps_thinking)
             parser.thinking = "off" if request.continues_last_message else parser.thinking
         constraint = await self._grammars.constrain(request, parser)
-        request_id, seed = session.identify_call(struct.pack(f"<{len(ids)}I", *ids))
-        state = _RequestState(request, session, ids, constraint, parser, request_id, seed, on_stream)
+        digests = "".join(image.digest for image in images).encode()
+        request_id, seed = session.identify_call(token_array(ids).tobytes() + digests)
+        prompt_ids = session.prompts.add(ids)
+        state = _RequestState(
+            request, session, prompt_ids, images, constraint, parser, request_id, seed, on_stream
+        )
         try:
             return await gather_choices(request.n, lambda index: self._sample_choice(state, index))
+        except ImagesUnsupported as error:
+            raise self._fail(_images_unsupported(error)) from error
         except RunError as error:
             raise ServerError(
                 str(error) or "The sampler failed.", code="sampler_failed", status=503
             ) from error
 
     async def count_tokens(self, request: ModelRequest, session: Session) -> int:
-        return len(await self._encode(request, session))
+        return len((await self._encode(request, session)).ids)
 
-    async def _encode(self, request: ModelRequest, session: Session) -> list[int]:
+    async def _encode(self, request: ModelRequest, session: Session) -> Prompt:
         if isinstance(request.prompt, str):
-            return await self._tokenizer.encode_text(request.prompt)
+            return Prompt(await self._tokenizer.encode_text(request.prompt))
         if request.prompt is not None:
-            return request.prompt
+            return Prompt(request.prompt)
         messages, start = request.messages, ""
         if request.continues_last_message:
             messages, start = messages[:-1], messages[-1]["content"]
@@ -84,15 +99,24 @@ class SamplerBackend:
             start,
             session.sampled_turns,
             request.template_variables,
+            session.encoded,
         )
         try:
             return await self._tokenizer.encode_conversation(conversation)
         except UnreadableFormat as error:
-            self._unreadable = str(error)
-            self._met_unreadable.set()
-            raise
+            raise self._fail(error) from None
+        except ImagesUnsupported as error:
+            raise self._fail(_images_unsupported(error)) from error
+        except DataError as error:
+            code = "unsupported_parameter" if isinstance(error, TextOnlyModel) else "invalid_image"
+            raise ClientError(str(error), "messages", code=code) from None
 
-    def _check_prompt(self, ids: list[int], request: ModelRequest) -> None:
+    def _fail(self, error: ServerError) -> ServerError:
+        self._failure = str(error)
+        self._has_failed.set()
+        return error
+
+    def _check_prompt(self, ids: Sequence[int], request: ModelRequest) -> None:
         param = "messages" if request.prompt is None else "prompt"
         if not ids:
             raise ClientError("The prompt has no tokens; send some text.", param)
@@ -105,7 +129,8 @@ class SamplerBackend:
             )
         # A tokenizer can have ids that the model lacks, and one such id would fail a whole GPU batch.
         size = self._sampler.vocab_size
-        if (ids is request.prompt or self._tokenizer.size > size) and not 0 <= min(ids) <= max(ids) < size:
+        may_be_outside = ids is request.prompt or self._tokenizer.size > size
+        if may_be_outside and not 0 <= np.min(ids) <= np.max(ids) < size:
             raise ClientError(f"The prompt holds a token id outside the model's 0 to {size - 1}.", param)
 
     async def _sample_choice(self, state: _RequestState, index: int) -> Choice:
@@ -120,6 +145,9 @@ class SamplerBackend:
             max_tokens=min(request.token_limit(spec), self._sampler.max_context - len(state.prompt_ids)),
             prompt_ids=state.prompt_ids,
             tools=request.toolset.tools,
+            instruction=format_instruction(request),
+            prefilled=request.continues_last_message,
+            images=state.images,
         )
         seed = derive_seed(state.seed, index, 0) if index else state.seed
         on_text = (
@@ -131,7 +159,7 @@ class SamplerBackend:
             request,
             call,
             seed,
-            spec.group_id,
+            state.session,
             state.constraint.grammar,
             on_text,
         )
@@ -146,6 +174,7 @@ class SamplerBackend:
         if choice.stop and not functions and (whole := parser.split_calls(answer + choice.stop))[1]:
             choice.content, functions = whole  # the stop string was the call's closing tag
             reply, answer = reply + choice.stop, answer + choice.stop
+        call.content = choice.content if choice.content != call.reply else None
         kept = functions if state.request.toolset.parallel else functions[:1]
         call.tool_calls = [
             tool_call(f"call_{derive_seed(call.id, 0, position):016x}", *function)

@@ -13,6 +13,7 @@ from etude.gateway.dialects import DIALECTS, AnthropicMessages, ChatCompletions,
 from etude.gateway.dialects.fields import parse_body
 from etude.gateway.errors import ApiError, ClientError
 from etude.gateway.handler import ROLE_HEADER, Backend, ModelCallHandler, json_response, record_error
+from etude.gateway.inline_images import read_request
 from etude.gateway.listener import Listener, bind, read_body
 from etude.gateway.session import Session, invalid_key
 from etude.records import EpisodeSpec
@@ -113,10 +114,8 @@ class Gateway:
         return json_response(post_event(session, body))
 
     async def _count_tokens(self, http: web.BaseRequest, session: Session) -> web.Response:
-        request = AnthropicMessages(
-            parse_body(await read_body(http)), http.headers.get(ROLE_HEADER), session
-        ).request
-        return json_response({"input_tokens": await self._backend.count_tokens(request, session)})
+        dialect = await read_request(AnthropicMessages, http, http.headers.get(ROLE_HEADER), session)
+        return json_response({"input_tokens": await self._backend.count_tokens(dialect.request, session)})
 
 
 def keys_in_headers(http: web.BaseRequest) -> tuple[str, str]:

@@ -9,10 +9,15 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
+from pydantic_core import to_json
+
 from etude.gateway.chat.sampled_turns import SampledTurn, TurnKey
+from etude.gateway.chat.text_encoder import Ids
 from etude.gateway.errors import ClientError
-from etude.gateway.request import Choice, ModelRequest
-from etude.records import Call, EpisodeSpec, derive_seed
+from etude.gateway.request import Choice, Json, ModelRequest
+from etude.gateway.routing import RoutingRecord
+from etude.records import Call, EpisodeSpec, Message, derive_seed
+from etude.trie import Trie, token_array
 
 
 def new_key() -> str:
@@ -43,7 +48,12 @@ class Session:
         self.posted_reward: float | None = None  # from the last reward event
         self.sampled_turns: MutableMapping[TurnKey, SampledTurn] = {}  # the turns that had tool calls
         self.responses: MutableMapping[str, Any] = {}  # what later Responses requests may refer to
+        self.encoded: MutableMapping[str, Ids] = {}  # the ids of its prompts' sections
+        self.prompts = Trie(token_array())
+        self.routing = RoutingRecord()
         self.closed = False
+        self._messages: Trie[Message] = Trie([])
+        self._toolsets: dict[bytes, list[Json]] = {}
         self._max_calls = max_calls
         self._on_close = on_close
         self._admitted = 0
@@ -79,6 +89,9 @@ class Session:
     def _add_turn(self, call_by_choice: dict[int, Call]) -> None:
         for index, call in call_by_choice.items():
             call.turn, call.choice = self._turns, index
+            call.messages = self._messages.add(call.messages)
+            if call.tools:
+                call.tools = self._toolsets.setdefault(to_json(call.tools), call.tools)
             self.calls.append(call)
         self._turns += bool(call_by_choice)
 
@@ -94,7 +107,7 @@ class Session:
             self.mark_abandoned()
         self.closed = True
         self._on_close(self.key)
-        for cache in (self._times_sent, self.sampled_turns, self.responses):
+        for cache in (self._times_sent, self.sampled_turns, self.responses, self.encoded):
             cache.clear()
         for stream in list(self._streams):
             self._end_stream(stream)

@@ -5,7 +5,14 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from etude.gateway.chat.formats import GEMMA_QUOTE, ArgumentTags, ToolFormat
+from etude.gateway.chat.formats import (
+    CDATA_CLOSE,
+    CDATA_OPEN,
+    GEMMA_QUOTE,
+    NEEDS_CDATA,
+    ArgumentTags,
+    ToolFormat,
+)
 from etude.gateway.chat.lark import ANY_TEXT, NOTHING, LarkBuilder, either, optional, quote
 from etude.gateway.chat.schemas import json_rule, resolve_reference, search_terminal, walk
 from etude.gateway.request import Json
@@ -110,7 +117,12 @@ class ArgumentGrammar:
     def _tagged(self, case: Json, tags: ArgumentTags) -> str:
         lark = self._lark
         if case["type"] == "string":
-            return f"{lark.literal(tags.after_key)} {lark.until(self._text(case), tags.after_value)}"
+            text = self._text(case)
+            if tags.cdata:
+                text = either(
+                    [f"({text} & /[^{NEEDS_CDATA}]*/)", f"{quote(CDATA_OPEN)} {text} {quote(CDATA_CLOSE)}"]
+                )
+            return f"{lark.literal(tags.after_key)} {lark.until(text, tags.after_value)}"
         after_key = lark.literal(tags.after_json_key or tags.after_key)
         return f"{after_key} {self._json(case)} {lark.literal(tags.after_value)}"
 

@@ -4,16 +4,24 @@ import json
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from etude.gateway.chat.formats import GEMMA_QUOTE, ArgumentTags, ToolFormat
+from etude.gateway.chat.formats import (
+    CDATA_CLOSE,
+    CDATA_OPEN,
+    GEMMA_QUOTE,
+    NEEDS_CDATA,
+    ArgumentTags,
+    ToolFormat,
+)
 from etude.gateway.chat.schemas import resolve_reference
 from etude.gateway.request import Json
 
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")
+_CDATA_START = re.compile(rf"\s*+{re.escape(CDATA_OPEN)}")
 _CONSTANTS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
 _SCALAR = re.compile(rf"{'|'.join(_CONSTANTS)}|-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
@@ -39,7 +47,7 @@ def read_arguments(tool_format: ToolFormat, text: str, at: int, schema: Json) ->
     if tool_format.tags:
         return _read_tagged(tool_format.tags, tool_format.after_arguments, text, at, schema)
     if tool_format.syntax == "json":
-        return read_json_object(text, at)
+        return read_json(text, at, "{")
     literals = _Literals(text, at, bare_keys=tool_format.syntax == "gemma")
     arguments = literals.value() if literals.bare_keys else literals.keywords(tool_format.raw_quote)
     if not isinstance(arguments, dict):
@@ -63,10 +71,11 @@ def write_arguments(tool_format: ToolFormat, arguments: Json) -> str:
     )
 
 
-def read_json_object(text: str, at: int) -> tuple[Json, int]:
+def read_json(text: str, at: int, bracket: Literal["{", "["]) -> tuple[Any, int]:
+    """Returns the object or array that starts at `at`, and where it ends."""
     at = _skip_space(text, at)
-    if not text.startswith("{", at):
-        raise ValueError("No object starts here.")
+    if not text.startswith(bracket, at):
+        raise ValueError(f"No {bracket} is here.")
     _, end = _DECODER.raw_decode(text, at)
     return from_json(text[at:end].encode(), allow_inf_nan=False), end  # refuses what we could not send on
 
@@ -87,28 +96,36 @@ def loose(literal: str) -> str:
 
 
 def _read_tagged(tags: ArgumentTags, closing: str, text: str, at: int, schema: Json) -> tuple[Json, int]:
-    key_pattern, value_end = _tag_patterns(tags, closing)
+    key_pattern, value_end, cdata_end = _tag_patterns(tags, closing)
     arguments = {}
     while key := key_pattern.match(text, at):
-        if not (end := value_end.search(text, key.end())):
+        cdata = _CDATA_START.match(text, key.end()) if tags.cdata else None
+        start = (cdata or key).end()
+        if not (end := (cdata_end if cdata else value_end).search(text, start)):
             raise ValueError("A value is never closed.")
         if tags.after_json_key:
             types = {"string"} if key["plain"] else set(_TYPE_NAMES.values()) - {"string"}
         else:
             types = _types_of(schema, schema, key["key"], set())
-        arguments[key["key"]], at = _typed(text[key.end() : end.start()], types), end.end()
+        if cdata and (not types or "string" in types):
+            types = {"string"}
+        arguments[key["key"]], at = _typed(text[start : end.start()], types), end.end()
     return arguments, at
 
 
 @cache
-def _tag_patterns(tags: ArgumentTags, closing: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
+def _tag_patterns(
+    tags: ArgumentTags, closing: str
+) -> tuple[re.Pattern[str], re.Pattern[str], re.Pattern[str]]:
     """Only the one newline that the template writes on each side of a value is not part of it."""
     plain = loose(tags.after_key) + (r"\n?" if tags.after_key.endswith("\n") else "")
     other = f"|{loose(tags.after_json_key)}" if tags.after_json_key else ""
     end = (r"\n?" if tags.after_value.startswith("\n") else "") + re.escape(tags.after_value.strip())
+    end += f"(?={loose(tags.before_key)}|{loose(closing)})"
     return (
         re.compile(rf"{loose(tags.before_key)}(?P<key>[^\n]{{0,256}}?)(?:(?P<plain>{plain}){other})"),
-        re.compile(rf"{end}(?={loose(tags.before_key)}|{loose(closing)})"),
+        re.compile(end),
+        re.compile(rf"{re.escape(CDATA_CLOSE)}\s*+{end}"),
     )
 
 
@@ -236,6 +253,8 @@ def _skip_space(text: str, at: int) -> int:
 
 def _write_tagged(tags: ArgumentTags, key: str, value: Any) -> str:
     if isinstance(value, str):
+        if tags.cdata and re.search(f"[{NEEDS_CDATA}]", value):
+            value = f"{CDATA_OPEN}{value}{CDATA_CLOSE}"
         return f"{tags.before_key}{key}{tags.after_key}{value}{tags.after_value}"
     return f"{tags.before_key}{key}{tags.after_json_key or tags.after_key}{_json(value)}{tags.after_value}"
 

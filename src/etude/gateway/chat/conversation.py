@@ -1,16 +1,17 @@
 """Prepares a conversation with tools for a chat template, whether or not the template supports tools."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
-from itertools import count, groupby
+from itertools import count, groupby, zip_longest
 from typing import Any, NamedTuple
 
 from etude.gateway.chat.arguments import parse_arguments
 from etude.gateway.chat.reply_parser import ReplyParser
 from etude.gateway.chat.sampled_turns import MARKER, Replacement, SampledTurn, TurnKey, turn_key
 from etude.gateway.chat.template import ChatTemplate
-from etude.gateway.chat.tool_calls import FunctionCall, functions_of, write_call, write_calls
+from etude.gateway.chat.text_encoder import Ids
+from etude.gateway.chat.tool_calls import FunctionCall, functions_of, read_call_ids, write_call, write_calls
 from etude.gateway.request import Json
 from etude.records import Message
 
@@ -32,6 +33,7 @@ class Conversation:
     prefill: str = ""  # starts the reply
     sampled: Mapping[TurnKey, SampledTurn] = field(default_factory=dict)  # earlier turns with tool calls
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, on top of the run's
+    encoded: MutableMapping[str, Ids] = field(default_factory=dict)  # earlier prompts' sections
 
     def for_template(self, template: ChatTemplate) -> TemplateInput:
         support = template.tool_support
@@ -55,6 +57,8 @@ class Conversation:
             turns = _join_user_turns(turns)
         if additions:
             turns = _add_to_system(turns, "\n\n".join(additions), template.supports_system)
+        if support.drops_system:
+            turns = _system_in_last_question(turns)
         tools = [{"type": "function", "function": function} for function in functions]
         return TemplateInput(turns, tools, history.replacements)
 
@@ -80,7 +84,8 @@ class _History:
             turns += [{"role": "tool", "content": result["content"]} for result in results]
         if self._support.shows_results and not self._support.takes_calls:
             return turns
-        return _results_as_user_turns(turns)
+        turns = _results_as_user_turns(turns)
+        return _reply_to_results(turns) if self._support.needs_reply_to_results else turns
 
     def _as_text(self, message: Message) -> Message:
         content, calls = message["content"], message["tool_calls"]
@@ -104,31 +109,35 @@ class _History:
         support, content, functions = self._support, message["content"], functions_of(calls)
         replacement: SampledTurn | str | None = self._sampled.get(turn_key(content, calls))
         is_broken = any(parse_arguments(function.arguments) is None for function in functions)
+        ids = [next(self._ids) for _ in calls]
+        if isinstance(replacement, SampledTurn):  # results repeat the ids that the model wrote
+            written = read_call_ids(support.format, replacement.answer.text)
+            ids = [own or made for own, made in zip_longest(written, ids, fillvalue="")]
         if replacement is None and (is_broken or (content and not support.keeps_content)):
-            replacement = self._writer.write_answer(content, functions)
+            replacement = self._writer.write_answer(content, functions, ids)
         if replacement is not None:
             stem = f"{MARKER}{len(self.replacements)}x"
             functions = [FunctionCall(name, f'{{"{stem}{n}": 0}}') for n, (name, _) in enumerate(functions)]
-            first, last = (write_call(support.format, functions[index]) for index in (0, -1))
+            first, last = (write_call(support.format, functions[at], ids[at]) for at in (0, -1))
             self.replacements.append(Replacement(first, last, replacement))
             content = ""
-        given = [self._call(function) for function in functions]
+        given = list(map(self._call, functions, ids))
         turn = message | {"content": content or support.no_content, "tool_calls": given}
         if support.reasoning_key and "reasoning_content" in turn:
             turn[support.reasoning_key] = turn.pop("reasoning_content")
         return [
             turn,
             *(
-                result | {"tool_call_id": given[position]["id"], "name": functions[position].name}
+                result | {"tool_call_id": ids[position], "name": functions[position].name}
                 for position, result in _pair(calls, results)
             ),
         ]
 
-    def _call(self, function: FunctionCall) -> Json:
+    def _call(self, function: FunctionCall, call_id: str) -> Json:
         arguments: Any = parse_arguments(function.arguments)
         arguments = json.dumps(arguments, ensure_ascii=False) if self._support.takes_json_text else arguments
         fields = {"name": function.name, "arguments": arguments}
-        return {"id": next(self._ids), "type": "function", "function": fields}
+        return {"id": call_id, "type": "function", "function": fields}
 
 
 def _with_results(messages: list[Message]) -> list[tuple[Message | None, list[Message]]]:
@@ -176,6 +185,25 @@ def _results_as_user_turns(turns: list[Message]) -> list[Message]:
             merged.append(turn)
         after_result = is_result
     return merged
+
+
+def _reply_to_results(turns: list[Message]) -> list[Message]:
+    """Puts an empty reply between results and a user's message."""
+    replied: list[Message] = []
+    for turn in turns:
+        if replied and (replied[-1]["role"], turn["role"]) == ("tool", "user"):
+            replied.append({"role": "assistant", "content": ""})
+        replied.append(turn)
+    return replied
+
+
+def _system_in_last_question(turns: list[Message]) -> list[Message]:
+    """Where Mistral's older templates put it themselves, but only until a tool is called."""
+    questions = [at for at, turn in enumerate(turns) if turn["role"] == "user"]
+    if not questions or turns[0]["role"] != "system":
+        return turns
+    at = questions[-1]
+    return [*turns[1:at], *_add_to_system(turns[at:], turns[0]["content"], supports_system=False)]
 
 
 def _take_system_messages(turns: list[Message]) -> tuple[list[Message], list[str]]:

@@ -38,6 +38,27 @@ def write_reply(message: Message, parser: ReplyParser, prompt: str, rendered: st
     raise DataError(_explain(parser, said, functions))
 
 
+def adapt_reply(message: Message, parser: ReplyParser, is_cut: bool) -> Message:
+    """Another model's reply, less what this model's format cannot hold."""
+    content, calls, form = message["content"], message.get("tool_calls"), parser.tool_format
+    if is_cut:  # the last character may lack bytes, and half a call is still in the other model's format
+        content = content.removesuffix(parser.find_call_start(content)).rstrip("\ufffd")
+    if not calls or form is None:
+        return message | {"content": content}
+    return message | {
+        "content": content if form.content_first else "",
+        "tool_calls": calls if form.parallel else calls[:1],
+    }
+
+
+def cut_reply(written: str, message: Message) -> str:
+    """Removes what would close a reply that never ended, such as the end of its reasoning."""
+    if "tool_calls" in message:
+        return written
+    last = message["content"].strip() or message.get("reasoning_content", "").strip()
+    return written[: at + len(last)] if last and (at := written.rfind(last)) >= 0 else ""
+
+
 def _write_reasoning(parser: ReplyParser, reasoning: str, prompt: str) -> str:
     form, is_open = parser.reasoning_format, parser.thinking == "open"
     if not reasoning and not is_open:

@@ -3,7 +3,7 @@
 A reply is `[open REASONING close] (answer_open CONTENT answer_close | [CONTENT] CALLS)`, where CALLS is
 
     before_calls CALL (between_calls CALL)* after_calls
-    CALL = before_name NAME after_name ARGUMENTS after_arguments
+    CALL = before_name NAME after_name ARGUMENTS [before_id ID after_id] after_arguments
 
 Any part of a literal may be an added token of the model's tokenizer.
 """
@@ -16,9 +16,12 @@ from typing import Literal
 
 NAME = "{name}"  # in `after_name`, where a format writes the tool's name a second time
 GEMMA_QUOTE = '<|"|>'
+CDATA_OPEN, CDATA_CLOSE = "<![CDATA[", "]]>"
+NEEDS_CDATA = r"<&\n"  # as in a regular expression's brackets
+CALL_ID = "[A-Za-z0-9]{9}"  # Mistral's templates refuse any other
 # Whether a reply reasons first. "open": it does, and the prompt has already written the opening text.
 Thinking = Literal["off", "optional", "open"]
-_TAG = re.compile(r"<[^<>]+>|\[\w+\]")
+_TAG = re.compile(r"<[^<>]+>|\[\w+\]|<\w+ name=")
 
 
 def first_tag(literal: str) -> str:
@@ -58,6 +61,7 @@ class ArgumentTags:
     after_key: str
     after_value: str
     after_json_key: str = ""  # replaces `after_key` if the value is no string; else only the schema tells
+    cdata: bool = False  # a string may be in a CDATA section, and is if it has one of `NEEDS_CDATA`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,6 +79,8 @@ class ToolFormat:
     before_calls: str = ""
     before_name: str = ""
     after_name: str = ""
+    before_id: str = ""  # the template writes each call's id, and repeats it in the result
+    after_id: str = ""
     after_arguments: str = ""
     between_calls: str = ""
     after_calls: str = ""
@@ -135,6 +141,18 @@ LLAMA = ToolFormat(
     after_arguments="}",
     between_calls="; ",  # its template has no way to write several
     content_first=False,
+)
+MISTRAL_LIST = ToolFormat(
+    name="Mistral JSON list",
+    syntax="json",
+    before_calls="[TOOL_CALLS][",
+    before_name='{"name": "',
+    after_name='", "arguments": ',
+    before_id=', "id": "',
+    after_id='"',
+    after_arguments="}",
+    between_calls=", ",
+    after_calls="]",
 )
 HARMONY = ToolFormat(
     name="Harmony",
@@ -197,6 +215,8 @@ TOOL_FORMATS = (
         name="Gemma 4", syntax="gemma", before_name="<|tool_call>call:", after_arguments="<tool_call|>"
     ),
     ToolFormat(name="Mistral", syntax="json", before_name="[TOOL_CALLS]", after_name="[ARGS]"),
+    MISTRAL_LIST,
+    replace(MISTRAL_LIST, before_calls="[TOOL_CALLS] ["),
     replace(
         _DEEPSEEK,
         name="DeepSeek V3",
@@ -238,6 +258,16 @@ TOOL_FORMATS = (
         tags=ArgumentTags('<atem:parameter name="', '">', "</atem:parameter>\n"),
         after_arguments="</atem:invoke>\n</atem:function_calls>",
         between_calls=_MUSE_MESSAGES.close,
+    ),
+    ToolFormat(
+        name="MiniCPM XML",
+        syntax="tagged",
+        before_name='<function name="',
+        after_name='">',
+        tags=ArgumentTags('<param name="', '">', "</param>", cdata=True),
+        after_arguments="</function>",
+        between_calls="\n",
+        after_content="\n",
     ),
     ToolFormat(
         name="Inkling JSON",

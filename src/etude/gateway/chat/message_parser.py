@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from etude.gateway.chat.content import parse_content
 from etude.gateway.chat.reply_parser import ReplyParser
 from etude.gateway.chat.structured_output import parse_schema
 from etude.gateway.errors import ClientError, unsupported
@@ -14,7 +15,6 @@ MAX_MESSAGES = 4096
 MAX_BLOCKS = 16_384  # tool calls, or content blocks, in all of a request's messages
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEMPLATE_FIELDS = ("name", "reasoning_content")
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 MAX_TOOLS = 512
 _MAX_NAME_CHARS = 256
 
@@ -64,7 +64,7 @@ def parse_message(message: Json, param: str) -> Message:
         return parse_tool_result(message.get("tool_call_id"), message.get("content"), param, "content")
     parsed: Message = {
         "role": _ROLES[role],
-        "content": parse_text(message.get("content"), f"{param}.content"),
+        "content": parse_content(message.get("content"), f"{param}.content", allows_images=role == "user"),
     }
     for name in _TEMPLATE_FIELDS:
         if (value := message.get(name)) is not None:
@@ -85,34 +85,15 @@ def parse_message(message: Json, param: str) -> Message:
 def parse_tool_result(call_id: Any, content: Any, param: str, content_field: str) -> Message:
     if not isinstance(call_id, str | None):
         raise ClientError(f"'{param}' must name its tool call by a string.", param)
-    text = parse_text(content, f"{param}.{content_field}")
-    return {"role": "tool", "tool_call_id": call_id or "", "content": text}
+    parsed = parse_content(content, f"{param}.{content_field}")
+    return {"role": "tool", "tool_call_id": call_id or "", "content": parsed}
 
 
-def parse_text(content: Any, param: str) -> str:
-    if isinstance(content, str):
-        return content
-    if content is None:
-        return ""
-    if not isinstance(content, list):
-        raise ClientError(f"'{param}' must be a string, a list of text parts or null.", param)
-    return "".join(
-        part if isinstance(part, str) else parse_part(part, f"{param}[{index}]")  # LangChain allows strings
-        for index, part in enumerate(content)
+def _contains_reasoning(content: str | list[Json], reasoning: str) -> bool:
+    return (
+        isinstance(content, str)
+        and ReplyParser("open").split_thinking(content)[0].strip() == reasoning.strip()
     )
-
-
-def parse_part(part: Any, param: str) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if isinstance(kind, str) and kind not in _TEXT_PARTS:
-        raise unsupported(f"content of type {kind[:40]!r}", param, "the model reads text only")
-    if kind not in _TEXT_PARTS or not isinstance(text := part.get("text"), str):
-        raise ClientError(f'\'{param}\' must be {{"type": "text", "text": "..."}}.', param)
-    return text
-
-
-def _contains_reasoning(content: str, reasoning: str) -> bool:
-    return ReplyParser("open").split_thinking(content)[0].strip() == reasoning.strip()
 
 
 def _parse_call(call: Json, param: str) -> Json:

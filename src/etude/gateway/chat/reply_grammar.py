@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from etude.gateway.chat.argument_grammar import ArgumentGrammar
-from etude.gateway.chat.formats import HARMONY, NAME, ReasoningFormat, Thinking, ToolFormat
+from etude.gateway.chat.formats import CALL_ID, HARMONY, NAME, ReasoningFormat, Thinking, ToolFormat
 from etude.gateway.chat.lark import ANY_TEXT, NOTHING, LarkBuilder, either, optional, quote, without
 from etude.gateway.request import Json
 
@@ -83,13 +83,17 @@ class ReplyGrammar:
         spellings = [(form.before_name, form.after_name)]
         if form.name == HARMONY.name:
             spellings.append(_HARMONY_AS_SAMPLED)
+        ending = lark.literal(form.after_arguments)
+        if form.before_id:  # the model may leave the id out
+            call_id = f"{lark.literal(form.before_id)} /{CALL_ID}/ {lark.literal(form.after_id)}"
+            ending = f"{optional(call_id)} {ending}"
         calls = {}
         for before, after in spellings:
             pieces = [lark.literal(piece) for piece in after.split(NAME)]
             # A format may write the name again between these pieces.
             heads = {name: " ".join(f"{quote(name)} {piece}" for piece in pieces) for name in tools}
             named = (f"{heads[name]} {arguments[name]}" for name in tools)
-            call = lark.rule(f"{either(named)} {lark.literal(form.after_arguments)}")
+            call = lark.rule(f"{either(named)} {ending}")
             if parallel and form.parallel:
                 call += f" ({lark.literal(form.between_calls)} {lark.literal(before)} {call})*"
             calls[form.before_calls + before] = f"{call} {lark.literal(form.after_calls)}"

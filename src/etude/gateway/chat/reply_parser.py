@@ -77,18 +77,21 @@ class ReplyParser:
         """Returns a reply's text from where it seems to call a tool, in any format, and no call was read."""
         reasoning, answer = self.split_thinking(text)
         content, functions = self.split_calls(answer)
+        return self.find_call_start(content if content or functions else reasoning)  # if never closed
+
+    def find_call_start(self, text: str) -> str:
+        """Returns the text from where it seems to call a tool, in any format."""
         starts = [re.escape(tag) for tag in _CALL_TAGS]
         if names := "|".join(re.escape(tool["function"]["name"]) for tool in self.tools):
             starts += [rf'\{{\s*"name"\s*:\s*"(?:{names})"', rf"\b(?:{names})\(\w+=", rf"to=(?:{names})\b"]
-        unread = content if content or functions else reasoning  # reasoning that was never closed
-        return unread[found.start() :] if (found := re.search("|".join(starts), unread)) else ""
+        return text[found.start() :] if (found := re.search("|".join(starts), text)) else ""
 
-    def write_answer(self, content: str, calls: Sequence[FunctionCall]) -> str:
+    def write_answer(self, content: str, calls: Sequence[FunctionCall], ids: Sequence[str] = ()) -> str:
         """The inverse of `split_calls`."""
         form, tool_format = self.reasoning_format, self.tool_format
         if not calls or tool_format is None:
             return f"{form.answer_open}{content}{form.answer_close}"
-        written = write_calls(tool_format, calls)
+        written = write_calls(tool_format, calls, ids)
         if not content or not tool_format.content_first:
             return written
         if form.answer_open:

@@ -28,6 +28,10 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._variables = variables
         self._source = str(tokenizer.chat_template)
+        self._needs_parts = False
+        if QUESTION["content"] not in self._try([QUESTION]):  # some vision models read only a list of parts
+            self._needs_parts = True
+            self._needs_parts = QUESTION["content"] in self._try([QUESTION])
         self._check()
         self.reads_clock = "strftime_now" in self._source
         # A request must not reach the options of `apply_chat_template`, one of which replaces the template.
@@ -44,6 +48,7 @@ class ChatTemplate:
         if not self.turn_suffix.strip():  # GLM ends a turn by opening the next
             self.turn_suffix = self._after_reply(self._try([QUESTION, REPLY, QUESTION], prompt=False))
 
+        self.two_turns = self._try([QUESTION, REPLY, QUESTION])  # shows the tokens that stand between turns
         self.supports_system = _SYSTEM["content"] in self._try([_SYSTEM, QUESTION])
         self.supports_later_system = all(
             self._shows_system_messages(messages)
@@ -79,6 +84,8 @@ class ChatTemplate:
                 f"{min(reserved)!r} is no template variable; remove it.", "chat_template_kwargs"
             )
         given = {**self._variables, **(variables or {}), **({"tools": tools} if tools else {})}
+        if self._needs_parts:
+            messages = [m | {"content": _as_parts(m["content"])} for m in messages]
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=prompt, **given
@@ -165,6 +172,10 @@ class ChatTemplate:
             return self.render(messages, tools, prompt)
         except ClientError:
             return ""
+
+
+def _as_parts(content: str | list[Json] | None) -> list[Json]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
 def _with_plain_schemas(value: Any, key: str = "") -> Any:

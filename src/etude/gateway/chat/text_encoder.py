@@ -1,16 +1,22 @@
 """Text to token ids, without tokenizing again what earlier prompts held.
 
-A byte-level tokenizer splits text with a regular expression and encodes each match alone. In the
+Any tokenizer splits text at its added tokens first, and encodes what lies between them alone. So a prompt
+is cut into sections, each of which begins with one of the template's tokens, and only new ones are encoded.
+
+A byte-level tokenizer also splits text with a regular expression and encodes each match alone. In the
 expressions listed here, no match has a space after a non-space, none looks behind, and only whitespace
-looks ahead. So text that is cut between a non-space and a space gives the same ids in pieces as whole.
-With any other tokenizer, a prompt is never cut and only whole prompts are reused.
+looks ahead. So a section that is cut between a non-space and a space gives the same ids in pieces as whole.
+With any other tokenizer, only whole sections are reused.
 """
 
 import asyncio
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
+from itertools import pairwise
 from typing import Any
+
+from etude.trie import token_array
 
 _PASSAGES = re.compile(r".{256,}?\S(?= )|.+", re.DOTALL)
 _WORDS = re.compile(r".*?\S(?= )|.+", re.DOTALL)
@@ -24,7 +30,7 @@ _SAFE_EXPRESSIONS = [
     + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     for digits in (r"\p{N}", r"\p{N}{1,3}")  # Qwen's and Llama 3's
 ]
-Ids = tuple[int, ...]
+Ids = bytes  # a `token_array`'s contents, which join fastest
 
 
 class IdCache(dict[str, Ids]):
@@ -56,13 +62,16 @@ class IdCache(dict[str, Ids]):
 class TextEncoder:
     """Gives the ids of `tokenizer(text, add_special_tokens=False)`."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, sample: str = "") -> None:
+        """Sections begin with the added tokens that are found in `sample`."""
         from transformers import TokenizersBackend
 
         self._tokenizer = tokenizer
         tokenizer("a", verbose=False)  # any call clears truncation and padding saved in tokenizer.json
         self._is_plain = getattr(type(tokenizer), "_encode_plus", None) is TokenizersBackend._encode_plus
         self.cuts_text = self._is_plain and _can_cut(tokenizer.backend_tokenizer)
+        starts = _section_starts(tokenizer.backend_tokenizer, sample) if self._is_plain else []
+        self._section_start = re.compile("|".join(map(re.escape, starts))) if starts else None
         self._passages = IdCache(_PASSAGE_CACHE_CHARS, self._encode_passage)
         self._words = IdCache(_WORD_CACHE_CHARS, lambda word: self._tokenize([word])[0])
 
@@ -71,20 +80,50 @@ class TextEncoder:
         self._words.clear()
 
     def encode_blocking(self, text: str) -> list[int]:
-        return _join(map(self._passages.__getitem__, self._cut(text)))
+        return token_array(b"".join(map(self._encode_section, self._sections(text)))).tolist()
 
     async def encode(self, text: str) -> list[int]:
-        passages = self._cut(text)
-        if len(text) <= _INLINE_CHARS:
-            return _join(map(self._passages.__getitem__, passages))
-        # Held here, because another call may empty the cache while this one waits.
+        return token_array(await self.encode_pieces([text], {})).tolist()
+
+    async def encode_pieces(self, pieces: Iterable[str | Ids], encoded: MutableMapping[str, Ids]) -> Ids:
+        """Joins ids and the ids of texts. `encoded` keeps sections for the conversation's next prompt."""
+        parts = [
+            part
+            for piece in pieces
+            for part in (self._sections(piece) if isinstance(piece, str) else [piece])
+        ]
+        # Held here, because another call may empty a cache while this one waits.
+        known = {part: encoded.get(part) for part in parts if isinstance(part, str)}
+        new = [section for section, ids in known.items() if ids is None]
+        for section, ids in zip(new, await self._encode_sections(new), strict=True):
+            known[section] = ids
+            if section is not parts[-1]:  # the next prompt may only make that one longer
+                encoded[section] = ids
+        return b"".join(known[part] or b"" if isinstance(part, str) else part for part in parts)
+
+    async def _encode_sections(self, sections: list[str]) -> Iterable[Ids]:
+        if sum(map(len, sections)) <= _INLINE_CHARS:
+            return map(self._encode_section, sections)
+        cut = list(map(self._cut, sections))
+        passages = {passage for section in cut for passage in section}
         known = {passage: self._passages[passage] for passage in passages if passage in self._passages}
-        missing = list(set(passages).difference(known))
+        missing = list(passages.difference(known))
         if sum(map(len, missing)) > _INLINE_CHARS:
             for passage, ids in zip(missing, await asyncio.to_thread(self._tokenize, missing), strict=True):
                 self._passages.store(passage, ids)
                 known[passage] = ids
-        return _join(known.get(passage) or self._passages[passage] for passage in passages)
+        return [
+            b"".join(known.get(passage) or self._passages[passage] for passage in section) for section in cut
+        ]
+
+    def _sections(self, text: str) -> list[str]:
+        starts = (
+            [found.start() for found in self._section_start.finditer(text, 1)] if self._section_start else []
+        )
+        return [text[start:stop] for start, stop in pairwise([0, *starts, len(text)])]
+
+    def _encode_section(self, section: str) -> Ids:
+        return b"".join(map(self._passages.__getitem__, self._cut(section)))
 
     def _cut(self, text: str) -> list[str]:
         return _PASSAGES.findall(text) if self.cuts_text else [text]
@@ -92,21 +131,39 @@ class TextEncoder:
     def _encode_passage(self, passage: str) -> Ids:
         if not self.cuts_text:
             return self._tokenize([passage])[0]
-        return tuple(_join(map(self._words.__getitem__, _WORDS.findall(passage))))
+        return b"".join(map(self._words.__getitem__, _WORDS.findall(passage)))
 
     def _tokenize(self, texts: list[str]) -> list[Ids]:
         if not self._is_plain:
             rows = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-            return list(map(tuple, rows))
+            return list(map(pack_ids, rows))
         rows = self._tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [tuple(row.ids) for row in rows]
+        return [pack_ids(row.ids) for row in rows]
 
 
-def _join(pieces: Iterable[Ids]) -> list[int]:
-    ids: list[int] = []
-    for piece in pieces:
-        ids += piece
-    return ids
+def pack_ids(ids: list[int]) -> Ids:
+    return token_array(ids).tobytes()
+
+
+def _section_starts(backend: Any, sample: str) -> list[str]:
+    """The sample's added tokens that are matched wherever their text stands, whatever is before it."""
+    added = backend.get_added_tokens_decoder().values()
+    if backend.encode_special_tokens or any(token.single_word for token in added):
+        return []
+    texts = [token.content for token in added]
+
+    def is_overlapped(text: str) -> bool:
+        beginnings = tuple(text[:length] for length in range(1, len(text)))
+        return any(other.endswith(beginnings) or (text in other and text != other) for other in texts)
+
+    return [
+        token.content
+        for token in added
+        if token.content in sample
+        and not (
+            token.normalized or token.lstrip or token.content[0].isspace() or is_overlapped(token.content)
+        )
+    ]
 
 
 def _can_cut(backend: Any) -> bool:

@@ -7,17 +7,28 @@ XML call as a call with fewer arguments, raises on cut-off JSON, and strips the 
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from etude.gateway.chat.arguments import (
     loose,
     parse_arguments,
     read_arguments,
-    read_json_object,
+    read_json,
     write_arguments,
 )
-from etude.gateway.chat.formats import HARMONY, HERMES, LLAMA, NAME, ToolFormat, first_tag
+from etude.gateway.chat.formats import (
+    CALL_ID,
+    HARMONY,
+    HERMES,
+    LLAMA,
+    MISTRAL_LIST,
+    NAME,
+    ToolFormat,
+    first_tag,
+)
 from etude.gateway.request import Json
 
 Schemas = Mapping[str, Json]  # each tool's parameters, by its name
@@ -41,18 +52,35 @@ def functions_of(calls: list[Json]) -> list[FunctionCall]:
     return [FunctionCall(call["function"]["name"], call["function"]["arguments"]) for call in calls]
 
 
-def write_call(tool_format: ToolFormat, call: FunctionCall) -> str:
-    is_quoted = tool_format.name in (HERMES.name, LLAMA.name)
+def write_call(tool_format: ToolFormat, call: FunctionCall, call_id: str = "") -> str:
+    is_quoted = tool_format.name in (HERMES.name, LLAMA.name, MISTRAL_LIST.name)
     name = json.dumps(call.name, ensure_ascii=False)[1:-1] if is_quoted else call.name
     given = parse_arguments(call.arguments)
     arguments = call.arguments if given is None else write_arguments(tool_format, given)
     head = f"{tool_format.before_name}{name}{tool_format.after_name.replace(NAME, name)}"
+    if call_id and tool_format.before_id:
+        arguments += f"{tool_format.before_id}{call_id}{tool_format.after_id}"
     return f"{head}{arguments}{tool_format.after_arguments}"
 
 
-def write_calls(tool_format: ToolFormat, calls: Sequence[FunctionCall]) -> str:
-    written = tool_format.between_calls.join(write_call(tool_format, call) for call in calls)
-    return f"{tool_format.before_calls}{written}{tool_format.after_calls}"
+def write_calls(tool_format: ToolFormat, calls: Sequence[FunctionCall], ids: Sequence[str] = ()) -> str:
+    written = (
+        write_call(tool_format, call, call_id)
+        for call, call_id in zip(calls, chain(ids, repeat("")), strict=False)
+    )
+    return f"{tool_format.before_calls}{tool_format.between_calls.join(written)}{tool_format.after_calls}"
+
+
+def read_call_ids(tool_format: ToolFormat, text: str) -> list[str]:
+    """The id that each of an answer's calls has in its text, or "" if none that a template would take."""
+    ids: list[str] = []
+    tag, at = opening_tag(tool_format), 0
+    while tool_format.before_id and (start := text.find(tag, at)) >= 0:
+        at = start + len(tag)
+        with suppress(*_UNREADABLE):
+            _, found, at = _read_list(text, at)
+            ids += found
+    return ids
 
 
 def opening_tag(tool_format: ToolFormat) -> str:
@@ -89,8 +117,11 @@ def _read_block(
     tool_format: ToolFormat, text: str, at: int, schemas: Schemas
 ) -> tuple[list[FunctionCall], int]:
     if tool_format.name == HERMES.name:
-        function, at = _read_envelope(text, at + len(opening_tag(HERMES)), default_arguments={})
-        return [function], _expect(_HERMES_END, text, at).end()
+        fields, at = read_json(text, at + len(opening_tag(HERMES)), "{")
+        return [_from_envelope(fields, default_arguments={})], _expect(_HERMES_END, text, at).end()
+    if tool_format.name == MISTRAL_LIST.name:
+        functions, _, at = _read_list(text, at + len(opening_tag(tool_format)))
+        return functions, at
     functions = []
     at = _expect(_literal(tool_format.before_calls), text, at).end()
     while True:
@@ -113,20 +144,28 @@ def _read_llama(text: str) -> tuple[str, list[FunctionCall]]:
     at = 0
     while True:
         try:
-            function, end = _read_envelope(
-                text, at, default_arguments=None
-            )  # or {"name": "Ada"} would be one
+            fields, end = read_json(text, at, "{")
+            function = _from_envelope(fields, default_arguments=None)  # or {"name": "Ada"} would be one
         except _UNREADABLE:
             return (text[at:].strip(), functions) if functions else (text, [])
         functions.append(function)
         at = _expect(_LLAMA_SEPARATOR, text, end).end()
 
 
-def _read_envelope(text: str, at: int, default_arguments: Json | None) -> tuple[FunctionCall, int]:
-    """Reads one JSON object that holds both the name and the arguments, in either order."""
-    fields, end = read_json_object(text, at)
+def _read_list(text: str, at: int) -> tuple[list[FunctionCall], list[str], int]:
+    """Reads a JSON array of calls. Returns them, their ids, and where it ends."""
+    items, end = read_json(text, at, "[")
+    if not items or not all(isinstance(item, dict) for item in items):
+        raise ValueError("The array holds no calls.")
+    given = (item.get("id") for item in items)
+    ids = [value if isinstance(value, str) and re.fullmatch(CALL_ID, value) else "" for value in given]
+    return [_from_envelope(item, default_arguments={}) for item in items], ids, end
+
+
+def _from_envelope(fields: Json, default_arguments: Json | None) -> FunctionCall:
+    """Takes one JSON object that holds both the name and the arguments, in either order."""
     given = fields.get("arguments", fields.get("parameters", default_arguments))
-    return _function(fields.get("name"), parse_arguments(given) if isinstance(given, str) else given), end
+    return _function(fields.get("name"), parse_arguments(given) if isinstance(given, str) else given)
 
 
 def _function(name: Any, arguments: Any) -> FunctionCall:

@@ -14,10 +14,11 @@ from etude.records import Message
 Render = Callable[[list[Message], list[Json], bool], str]
 
 QUESTION = {"role": "user", "content": "A question"}
+_SYSTEM = {"role": "system", "content": "A standing order"}
 REPLY = {"role": "assistant", "content": "The last reply"}
 REASONING = "A thought"
-_ID = "000000000"
-_RESULT = {"role": "tool", "tool_call_id": _ID, "name": "probe", "content": "What the tool found"}
+_IDS = ("000000000", "000000001")
+_RESULT = {"role": "tool", "tool_call_id": _IDS[0], "name": "probe", "content": "What the tool found"}
 _DESCRIPTION = "What the tool does"
 _SIMPLE = {"number": 7531}
 _HARD = {"text": " 1 \"é\" 'a'\n\\n ", "digits": "007", "number": 2, "nested": {"list": [True, None, "'\""]}}
@@ -43,6 +44,8 @@ class ToolSupport:
     no_content: str | None = ""  # the value for which it writes nothing
     needs_description: bool = False
     reasoning_key: str | None = None  # the field from which it takes the reasoning before calls
+    drops_system: bool = False  # it shows the system message only while the user's is the last
+    needs_reply_to_results: bool = False  # it refuses a user's message straight after results
     call_suffix: str = ""  # what follows calls, up to their result
     unreadable: str = ""  # a sample call as it writes it, if that is in no known format
 
@@ -95,18 +98,20 @@ class _Probe:
 
     def write(self, *arguments: Json, answered: bool = False, fields: Json | None = None) -> str:
         """Returns what the template writes after the question, for a turn with these calls."""
+        turn = self._turn(*arguments) | (fields or {})
+        messages: list[Message] = [QUESTION, turn, _RESULT] if answered else [QUESTION, turn]
+        return _after_question(self._render(messages, _TOOLS, False))
+
+    def _turn(self, *arguments: Json) -> Message:
         calls = [
             {
-                "id": f"{number:09}",
+                "id": _IDS[number],
                 "type": "function",
                 "function": {"name": "probe", "arguments": _json(given) if self._takes_json_text else given},
             }
             for number, given in enumerate(arguments)
         ]
-        turn: Message = {"role": "assistant", "content": self._no_content, "tool_calls": calls}
-        turn |= fields or {}
-        messages: list[Message] = [QUESTION, turn, _RESULT] if answered else [QUESTION, turn]
-        return _after_question(self._render(messages, _TOOLS, False))
+        return {"role": "assistant", "content": self._no_content, "tool_calls": calls}
 
     def reads_back(self, tool_format: ToolFormat) -> bool:
         before, found, after = self._simple.partition(_written(tool_format, _SIMPLE))
@@ -122,6 +127,7 @@ class _Probe:
         key = next((key for key in keys if REASONING in self.write(_SIMPLE, fields={key: REASONING})), None)
         full = self.write(_SIMPLE, fields=REPLY | ({key: REASONING} if key else {}))
         is_parallel = _written(support.format, _SIMPLE, _SIMPLE) in self.write(_SIMPLE, _SIMPLE)
+        loop = [QUESTION, self._turn(_SIMPLE), _RESULT]
         return replace(
             support,
             format=replace(support.format, parallel=is_parallel),
@@ -130,8 +136,13 @@ class _Probe:
             keeps_content=REPLY["content"] in full.partition(call)[0],
             no_content=self._no_content,
             reasoning_key=key,
+            drops_system=self._shows_system([QUESTION]) and not self._shows_system(loop),
+            needs_reply_to_results=not self._render([*loop, QUESTION], _TOOLS, True),
             call_suffix=self.write(_SIMPLE, answered=True).partition(call)[2],
         )
+
+    def _shows_system(self, messages: list[Message]) -> bool:
+        return _SYSTEM["content"] in self._render([_SYSTEM, *messages], _TOOLS, True)
 
     def _strip_tags(self, text: str) -> str:
         return text[: self._reasoning.tags_start(text)]
@@ -142,7 +153,8 @@ def _after_question(text: str) -> str:
 
 
 def _written(tool_format: ToolFormat, *arguments: Json) -> str:
-    return write_calls(tool_format, [FunctionCall("probe", _json(given)) for given in arguments])
+    calls = [FunctionCall("probe", _json(given)) for given in arguments]
+    return write_calls(tool_format, calls, _IDS)
 
 
 def _are_same(calls: list[FunctionCall], arguments: list[Json]) -> bool:

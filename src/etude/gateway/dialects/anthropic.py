@@ -5,13 +5,13 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from etude.data.images import join_parts, split_parts
+from etude.gateway.chat.content import parse_part, parse_text
 from etude.gateway.chat.message_parser import (
     each_message,
     each_object,
     make_toolset,
     parse_message,
-    parse_part,
-    parse_text,
     parse_tool_call,
     parse_tool_result,
     parse_tools,
@@ -173,7 +173,7 @@ def _parse_turn(turn: Json, param: str) -> list[Message]:
         raise ClientError(f"'{param}.role' must be user or assistant.", f"{param}.role")
     if not isinstance(content, list) or not content:
         return [parse_message({"role": role, "content": content}, param)]
-    texts, thoughts, calls, results = [], [], [], []
+    parts, thoughts, calls, results = [], [], [], []
     for at, block in each_object(content, f"{param}.content"):
         match role, block.get("type"):
             case "assistant", "tool_use":
@@ -183,8 +183,8 @@ def _parse_turn(turn: Json, param: str) -> list[Message]:
             case "user", "tool_result":
                 results.append(_parse_result(block, at))
             case _:
-                texts.append(parse_part(block, at))
-    message: Message = {"role": role, "content": "".join(texts)}
+                parts.append(parse_part(block, at, allows_images=role == "user"))
+    message: Message = {"role": role, "content": join_parts(parts)}
     if thoughts:
         message["reasoning_content"] = "".join(thoughts)
     if calls:
@@ -198,7 +198,7 @@ def _parse_result(block: Json, param: str) -> Message:
         content = [_describe_reference(part) if isinstance(part, dict) else part for part in content]
     result = parse_tool_result(block.get("tool_use_id"), content, param, "content")
     if block.get("is_error"):  # templates have no flag for it
-        result["content"] = f"Error: {result['content']}"
+        result["content"] = join_parts(["Error: ", *split_parts(result["content"])])
     return result
 
 

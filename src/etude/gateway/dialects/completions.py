@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etude.gateway.chat.message_parser import make_toolset, parse_messages, parse_tools
@@ -134,8 +134,8 @@ class ChatCompletions(ChoiceDialect):
         ids = self._ids("token_ids", call.completion_ids)
         return {"logprobs": chat_logprobs(choice), "finish_reason": reason, **ids}
 
-    def _ids(self, name: str, ids: list[int]) -> Json:
-        return {name: ids} if self.request.returns_token_ids else {}
+    def _ids(self, name: str, ids: Sequence[int]) -> Json:
+        return {name: list(ids)} if self.request.returns_token_ids else {}
 
 
 def _parse_continuation(fields: Json, last: Message) -> bool:
@@ -186,7 +186,7 @@ class Completions(ChoiceDialect):
             "finish_reason": call.finish_reason,
         }
         if self.request.returns_token_ids:
-            body |= {"prompt_token_ids": call.prompt_ids, "token_ids": call.completion_ids}
+            body |= {"prompt_token_ids": list(call.prompt_ids), "token_ids": call.completion_ids}
         return body
 
     def _last_chunks(self, choice: Choice) -> Iterator[Json]:

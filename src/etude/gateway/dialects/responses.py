@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from etude.gateway.chat.message_parser import parse_text
+from etude.gateway.chat.content import parse_text
 from etude.gateway.chat.structured_output import parse_format
 from etude.gateway.dialects.base import Block, BlockDialect, blocks_of
 from etude.gateway.dialects.fields import parse_fields, parse_object
@@ -25,8 +25,8 @@ _CALL_EVENTS = {
     "custom_tool_call": ("custom_tool_call_input", "input"),
 }
 _REASONING, _LOGPROBS = "reasoning.encrypted_content", "message.output_text.logprobs"
-# These add to the results of web search, which is never offered to the model.
-_NO_EFFECT = ("web_search_call.action.sources", "web_search_call.results")
+# These add to input items, which no response holds, and to web search, which is never offered to the model.
+_NO_EFFECT = ("message.input_image.image_url", "web_search_call.action.sources", "web_search_call.results")
 
 
 class Responses(BlockDialect):

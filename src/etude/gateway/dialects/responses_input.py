@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from etude.gateway.chat.content import parse_content, parse_text
 from etude.gateway.chat.message_parser import (
     each_object,
     parse_message,
-    parse_text,
     parse_tool_call,
     parse_tool_result,
 )
@@ -77,7 +77,7 @@ class ResponsesInput:
             case "message":
                 return parse_message(item, param)
             case "agent_message":
-                return {"role": "user", "content": _agent_text(item.get("content"), f"{param}.content")}
+                return {"role": "user", "content": _agent_content(item.get("content"), f"{param}.content")}
             case "item_reference":
                 return self._parse_item(self._find(item.get("id"), param), param)
             case "reasoning":
@@ -141,13 +141,13 @@ def _call(item: Json, name: Any, arguments: Any, param: str) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def _agent_text(content: Any, param: str) -> str:
+def _agent_content(content: Any, param: str) -> str | list[Json]:
     """What one of Codex's agents tells another. OpenAI would have encrypted it; Etude's stays as written."""
     if isinstance(content, list):
         content = [
             part.get("encrypted_content", part) if isinstance(part, dict) else part for part in content
         ]
-    return parse_text(content, param)
+    return parse_content(content, param)
 
 
 def _reasoning(item: Json, param: str) -> str:
