@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import agentlightning as agl
 import pytest
@@ -11,6 +12,7 @@ from agentlightning.emitter.reward import reward
 from etude import LLM, ConfigError
 from etude.rollout.protocol import StartJob, WorkerSpec
 from etude.rollout.worker.function import UserFunction
+from etude.rollout.workspace.folder import AttemptFolder
 
 both_started = threading.Barrier(2, timeout=30)
 
@@ -91,4 +93,13 @@ for agent, bonus in ((load("Stateful", bonus=10), 10), (load("instance"), 100)):
     assert agent.call(job("val")).score.reward == 0.25
 with pytest.raises(ConfigError, match=r"bonsu: .* takes \(bonus\)"):
     load("Stateful", bonsu=1)
+
+
+class InWorkspace(agl.LitAgent):
+    def training_rollout(self, task, resources, rollout):
+        return float(resources["workspace"].run("exit 5").exit_code)
+
+
+llm = LLM("http://127.0.0.1:1/v1", "KEY", episode_id="id", workspace=AttemptFolder(Path.cwd(), 30))
+assert load("InWorkspace").call(StartJob(0, "id", ({}, llm), {})).score.reward == 5
 print("checked")

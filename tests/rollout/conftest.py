@@ -25,8 +25,9 @@ class Rig:
         self._numbers = itertools.count()
         shutil.copytree(Path(__file__).with_name("programs"), folder, dirs_exist_ok=True)
 
-    @contextlib.asynccontextmanager
-    async def started(self, function=None, scorer="scorers.py:plain", hidden=(), services=(), **agent):
+    def configure(
+        self, function=None, scorer="scorers.py:plain", hidden=(), services=(), workspace=None, **agent
+    ):
         settings = {
             "run_dir": "run",
             "model": {"path": "unused"},
@@ -34,8 +35,13 @@ class Rig:
             "agent": {"function": function, "scorer": scorer, "workers": 1, **agent},
             "train": {"group_size": 2},
             "services": list(services),
+            "workspace": workspace,
         }
-        config = Config.model_validate(settings, context={"base_dir": self.folder})
+        return Config.model_validate(settings, context={"base_dir": self.folder})
+
+    @contextlib.asynccontextmanager
+    async def started(self, *args, **kwargs):
+        config = self.configure(*args, **kwargs)
         self.runner = EpisodeRunner(config, self.folder / "logs")
         self.gateway = Gateway(SamplerBackend(self.sampler, self._tokenizer), config.agent.max_calls)
         await self.gateway.start()
@@ -63,7 +69,7 @@ class Rig:
 
     def write(self, name, text=""):
         path = self.folder / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(inspect.cleandoc(text) + "\n")
 
     def lines(self, name):

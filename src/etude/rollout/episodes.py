@@ -1,26 +1,28 @@
 """Runs episodes: the agent, then the scorer, with retries, and decides each one's outcome."""
 
 import asyncio
+import contextlib
 import logging
 import shlex
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from etude.config import Config
-from etude.errors import ConfigError
+from etude.errors import ConfigError, DataError
 from etude.gateway import Gateway, Session
 from etude.processes.child import Launch, start_module
 from etude.processes.concurrency import run_together
 from etude.processes.machine import Capacity, usable_cores
 from etude.processes.services import Services
-from etude.records import LLM, Episode, EpisodeSpec, view_of
+from etude.records import LLM, Episode, EpisodeSpec, PackedView, Workspace
 from etude.rollout.jobs import Job, JobResult, RetryBudget
 from etude.rollout.pool import WorkerPool, pool_limits
 from etude.rollout.protocol import Score, WorkerSpec
 from etude.rollout.rewards import apply_score, mark_unmatched_untrainable, with_posted_reward
+from etude.rollout.workspace.manager import WorkspaceManager
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ def _describe_waits(running: Collection[EpisodeStatus], blockers: Sequence[str],
 
 
 class EpisodeRunner:
-    """Owns the agent's workers, the scorer's workers and the services."""
+    """Owns the agent's workers, the scorer's workers, the services and the workspaces."""
 
     def __init__(
         self,
@@ -71,14 +73,20 @@ class EpisodeRunner:
     ) -> None:
         def pool(spec: WorkerSpec) -> WorkerPool:
             limits = pool_limits(config, spec.kind, usable_cores(), cluster)
+            if workspaces := self._workspaces:
+                spec = replace(spec, has_workspace=True, sandbox=workspaces.sandbox)
             return WorkerPool(spec, limits, config.base_dir, log_dir, launch)
 
         agent = self._settings = config.agent
+        self._trains_without_rewards = not config.train.uses_rewards
         self._hidden = frozenset(config.data.hidden)
+        self._workspaces = WorkspaceManager(config, shared=cluster is not None) if config.workspace else None
+        needs_setup = config.workspace and (config.workspace.copy or config.workspace.setup)
+        self._setups = pool(WorkerSpec("setup", "the workspace's set-up", False)) if needs_setup else None
         self._agents = pool(_agent_spec(config))
         self._scorers = pool(spec) if (spec := _scorer_spec(config)) else None
         self._services = Services(config.agent_services, config.base_dir, log_dir)
-        self._pools = [pool for pool in (self._agents, self._scorers) if pool]
+        self._pools = [pool for pool in (self._agents, self._scorers, self._setups) if pool]
         self._parts: list[WorkerPool | Services] = [*self._pools, self._services]
         self._slots = asyncio.Semaphore(agent.concurrency)
         self._running: set[EpisodeStatus] = set()
@@ -88,6 +96,8 @@ class EpisodeRunner:
         """Returns once everything is ready, or raises the first failure. Call `stop` either way."""
         self._starting = True
         try:
+            if self._workspaces:
+                self._workspaces.start()
             await run_together(part.start() for part in self._parts)
         finally:
             self._starting = False
@@ -97,6 +107,8 @@ class EpisodeRunner:
         for result in await asyncio.gather(*(part.stop() for part in self._parts), return_exceptions=True):
             if result:
                 logger.warning("A clean-up step failed: %r", result)
+        if self._workspaces:  # last, when nothing can write to them any more
+            await self._workspaces.stop()
 
     async def run(self, spec: EpisodeSpec, gateway: Gateway) -> Episode:
         """Runs one episode. A `failed` one has no reward yet: `reward_failures` sets it from its group."""
@@ -121,33 +133,66 @@ class EpisodeRunner:
         attempts = 0
         while True:
             attempts += 1
-            result, session, server_error = await self._attempt(spec, gateway, status, retries.max_colocated)
             episode = Episode(spec.episode_id, spec.group_id, spec.split, spec.task, attempts=attempts)
-            episode.answer, episode.calls = result.answer, list(session.calls)
-            mark_unmatched_untrainable(episode.calls, self._settings.agent_match)
-            if not self._scorers:
-                result = with_posted_reward(result, session.posted_reward, self._settings)
-            if server_error:
-                episode.error = server_error
-            elif session.abandoned and result.status in ("raised", "exited"):
-                cause = (result.error or "").partition("\n")[0]
-                episode.error = f"{cause}\n{_CLIENT_GAVE_UP}"
-            elif result.status != "returned":
-                episode.error = _explain(result, session.client_error)
-                replied = any(not call.aborted for call in episode.calls)
-                if replied and result.is_agent_failure:
-                    episode.outcome = "failed"
-            elif self._scorers:
-                status.stage = "the scorer"
-                await self._score(episode, self._scorers)
-                return episode
-            else:
-                apply_score(result.score or Score(problem=result.error), episode)
+            async with self._workspaces.open() if self._workspaces else contextlib.nullcontext() as workspace:
+                result = await self._set_up(episode, workspace, status, retries.max_colocated)
+                if result.status == "returned":
+                    attempt = await self._run_agent(spec, gateway, workspace, status, retries.max_colocated)
+                    result, needs_scorer = self._record(episode, *attempt)
+                    if needs_scorer and self._scorers:
+                        status.stage = "the scorer"
+                        await self._score(episode, workspace, self._scorers)
+                        return episode
             if episode.outcome != "unscored" or not retries.should_retry(result):
                 return episode
 
-    async def _attempt(
-        self, spec: EpisodeSpec, gateway: Gateway, status: EpisodeStatus, max_colocated: int
+    async def _set_up(
+        self, episode: Episode, workspace: Workspace | None, status: EpisodeStatus, max_colocated: int
+    ) -> JobResult:
+        if not (self._workspaces and self._setups):
+            return JobResult("returned")
+        status.stage = "its workspace"
+        try:
+            plan = self._workspaces.plan(episode.task)
+        except DataError as error:
+            result = JobResult("raised", str(error))
+        else:
+            result = await self._setups.run(Job(episode.episode_id, (workspace, plan), {}, max_colocated))
+        episode.error = result.error
+        return result
+
+    def _record(
+        self, episode: Episode, result: JobResult, session: Session, server_error: str | None
+    ) -> tuple[JobResult, bool]:
+        """Fills in the episode. Returns the agent's result, and whether the outcome is up to the scorer."""
+        episode.answer, episode.calls = result.answer, list(session.calls)
+        mark_unmatched_untrainable(episode.calls, self._settings.agent_match)
+        if not self._scorers:
+            is_optional = self._trains_without_rewards and episode.split == "train"
+            result = with_posted_reward(result, session.posted_reward, self._settings, is_optional)
+        if server_error:
+            episode.error = server_error
+        elif session.abandoned and result.status in ("raised", "exited"):
+            cause = (result.error or "").partition("\n")[0]
+            episode.error = f"{cause}\n{_CLIENT_GAVE_UP}"
+        elif result.status != "returned":
+            episode.error = _explain(result, session.client_error)
+            replied = any(not call.aborted for call in episode.calls)
+            if replied and result.is_agent_failure:
+                episode.outcome = "failed"
+        elif self._scorers:
+            return result, True
+        else:
+            apply_score(result.score or Score(problem=result.error), episode)
+        return result, False
+
+    async def _run_agent(
+        self,
+        spec: EpisodeSpec,
+        gateway: Gateway,
+        workspace: Workspace | None,
+        status: EpisodeStatus,
+        max_colocated: int,
     ) -> tuple[JobResult, Session, str | None]:
         """Returns the agent's result, its closed session, and any gateway or service failure."""
         status.stage = "a service"
@@ -157,9 +202,9 @@ class EpisodeRunner:
             try:
                 status.stage, status.session = "the agent", session
                 task = {name: value for name, value in spec.task.items() if name not in self._hidden}
-                options = self._settings.options
+                options, urls = self._settings.options, dict(lease.urls)
                 llm = LLM(
-                    gateway.base_url, session.key, options, dict(lease.urls), spec.split, spec.episode_id
+                    gateway.base_url, session.key, options, urls, spec.split, spec.episode_id, workspace
                 )
                 job = Job(
                     spec.episode_id, (task, llm), max_colocated=max_colocated, waited_s=session.waited_s
@@ -172,8 +217,8 @@ class EpisodeRunner:
         finally:
             lease.release()
 
-    async def _score(self, episode: Episode, scorers: WorkerPool) -> None:
-        offered = {"options": self._settings.options, "episode": view_of(episode)}
+    async def _score(self, episode: Episode, workspace: Workspace | None, scorers: WorkerPool) -> None:
+        offered = {"options": self._settings.options, "episode": PackedView(episode), "workspace": workspace}
         extras = {name: offered[name] for name in scorers.extras}
         retries = RetryBudget(self._settings.retries)
         while True:

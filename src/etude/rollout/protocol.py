@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from etude.rollout.workspace.sandbox import Sandbox
+
 HEARTBEAT_S = 0.2
 
-WorkerKind = Literal["agent", "scorer"]
+WorkerKind = Literal["agent", "scorer", "setup"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class WorkerSpec:
     options: dict[str, Any] = field(default_factory=dict)
     command: tuple[str, ...] = ()
     env_map: dict[str, str] = field(default_factory=dict)
+    has_workspace: bool = False
+    sandbox: Sandbox | None = None
     # For an agent whose framework expects to be told them:
     model: str = ""
     temperatures: dict[str, float] = field(default_factory=dict)  # by split

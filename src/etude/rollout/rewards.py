@@ -22,12 +22,16 @@ def apply_score(score: Score, episode: Episode) -> None:
         call.reward = score.call_rewards.get(call.id, 0.0)
 
 
-def with_posted_reward(result: JobResult, posted: float | None, agent: AgentSettings) -> JobResult:
+def with_posted_reward(
+    result: JobResult, posted: float | None, agent: AgentSettings, is_optional: bool = False
+) -> JobResult:
     """A reward posted to the gateway overrides the agent's output, which may be a number by accident."""
     if result.status != "returned":
         return result
     if posted is not None:
         return replace(result, score=Score(posted))
+    if is_optional and (agent.agent_class or not result.score or result.score.reward is None):
+        return replace(result, score=Score(0.0))
     if agent.agent_class:  # Agent Lightning charges the policy for this, and its agents count on that
         error = "The agent posted no reward. Post a reward event to AGL_EVENT_URL, or set agent.scorer."
         return JobResult("raised", error)

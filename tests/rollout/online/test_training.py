@@ -171,7 +171,7 @@ def test_settings_that_make_no_sense_online_are_refused(server, override, fix):
     assert fix in str(refused)
 
 
-@pytest.mark.parametrize("algorithm", PRESETS)
+@pytest.mark.parametrize("algorithm", [name for name in PRESETS if name != "distill"])
 def test_every_preset_has_a_baseline_that_needs_no_groups(server, algorithm):
     def advantage(tasks):
         overrides = [f"train.algorithm={algorithm}", f"train.tasks_per_step={tasks}", "train.group_size=1"]

@@ -42,14 +42,16 @@ class OpenEpisode:
         self._rewards.set(reward, call_id, self.session.replies)
         self._active_at = running_time()
 
-    def close(self, error: str | None = None) -> Episode:
+    def close(self, error: str | None = None, needs_reward: bool = True) -> Episode:
         """Returns the finished episode. With an `error`, it is unscored whatever its rewards."""
         session, spec = self.session, self.session.spec
         session.close()
         episode = Episode(spec.episode_id, spec.group_id, spec.split, spec.task, calls=list(session.calls))
         episode.answer = session.replies[-1].reply if session.replies else None
         has_reward = bool(self._rewards) or session.posted_reward is not None
-        episode.error = session.server_error or error or (None if has_reward else _NO_REWARD)
+        episode.error = (
+            session.server_error or error or (_NO_REWARD if needs_reward and not has_reward else None)
+        )
         if not episode.error and episode.calls:
             self._rewards.apply(episode, session.replies, session.posted_reward or 0.0)
         return episode
@@ -184,7 +186,7 @@ class SessionManager:
     def _close(self, episode: OpenEpisode, error: str | None = None) -> Episode:
         del self._open[episode.session.key]
         self._backlog.notify()
-        return episode.close(error)
+        return episode.close(error, self._config.train.uses_rewards)
 
     async def _store(self, episodes: list[Episode]) -> None:
         for episode in episodes:

@@ -7,16 +7,21 @@ import shutil
 import signal
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from etude.errors import ConfigError, EtudeError, RunError
+from etude.processes.tree import Output, ProcessTree
 from etude.records import LLM, Task
 from etude.rollout.protocol import WorkerSpec
-from etude.rollout.worker.process_tree import MAX_OUTPUT_BYTES, ProcessTree
 from etude.rollout.worker.tracebacks import log
+from etude.rollout.workspace.folder import AttemptFolder
+from etude.rollout.workspace.tunnel import tunnel_url
 
 _EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM)
+_MAX_OUTPUT_BYTES = 16 * 2**20
+_MAX_LOG_BYTES = 2**16
 _QUOTED_CHARACTERS = 300
 _LAUNCHER = Path(__file__).with_name("class_launcher.py")
 _MAX_VALUE_BYTES = 128_000  # Linux refuses a variable of 128 KiB
@@ -38,7 +43,8 @@ class CommandAgent:
             raise ConfigError(f"agent.command: there is no program {program!r} to run. {fix}")
 
     async def __call__(self, task: Task, llm: LLM) -> object:
-        variables = _client_variables(llm) | _episode_variables(task, llm, self._spec.env_map)
+        seen = _as_seen_by_process(llm)
+        variables = _client_variables(seen) | _episode_variables(task, seen, self._spec.env_map)
         answer = await _run_command(self._spec.command, variables, task, llm)
         if not self._spec.returns_reward:
             return answer
@@ -50,27 +56,44 @@ class CommandAgent:
 
 async def _run_command(command: Sequence[str], variables: Mapping[str, str], task: Task, llm: LLM) -> str:
     """Returns its standard output, less the last line break."""
-    tree = ProcessTree()
+    tree = ProcessTree(Output(head=_MAX_OUTPUT_BYTES), Output(tail=_MAX_LOG_BYTES), needs_whole_stdout=True)
+    stdin, folder = json.dumps(task) + "\n", _sandboxed_folder(llm)
     try:
-        code = await tree.run(command, {**os.environ, **variables}, json.dumps(task) + "\n")
+        if folder:
+            code = await folder.run_agent(tree, command, variables, stdin, llm.base_url)
+        else:
+            code = await tree.run(command, {**os.environ, **variables}, stdin)
     except (OSError, ValueError) as error:
         raise RunError(f"Cannot run {command[0]}: {error}") from None
     finally:
-        if stderr := tree.log.decode(errors="replace").replace(llm.api_key, "<key>").strip():
+        if stderr := tree.stderr.text().replace(llm.api_key, "<key>").strip():
             log(f"Episode {llm.episode_id} wrote:\n{stderr}")
     if code == 0:
-        return tree.output.decode(errors="replace").removesuffix("\n").removesuffix("\r")
-    if code is None:
+        return tree.stdout.text().removesuffix("\n").removesuffix("\r")
+    if tree.stdout.dropped:
         raise EtudeError(
-            f"The agent wrote more than {MAX_OUTPUT_BYTES >> 20} MiB. Send logs to standard error."
+            f"The agent wrote more than {_MAX_OUTPUT_BYTES >> 20} MiB. Send logs to standard error."
         )
+    if code is None:
+        raise EtudeError(f"The agent was ended: {tree.stop_reason}.")
     if -code in _EXTERNAL_SIGNALS:
         raise RunError(
             f"The agent was killed by {signal.Signals(-code).name}. "
             "If memory ran out, lower agent.concurrency."
         )
     reason = f"exited with code {code}" if code > 0 else f"crashed ({signal.strsignal(-code)})"
-    raise EtudeError(f"The agent {reason}{f': {_cause(stderr)}' if stderr else '.'}")
+    hint = " (If the sandbox hides a file that it needs, add that to workspace.visible.)" if folder else ""
+    raise EtudeError(f"The agent {reason}{f': {_cause(stderr)}' if stderr else '.'}{hint}")
+
+
+def _sandboxed_folder(llm: LLM) -> AttemptFolder | None:
+    return llm.workspace if isinstance(llm.workspace, AttemptFolder) and llm.workspace.sandbox else None
+
+
+def _as_seen_by_process(llm: LLM) -> LLM:
+    folder = _sandboxed_folder(llm)
+    is_offline = folder and folder.sandbox and not folder.sandbox.network
+    return replace(llm, base_url=tunnel_url(llm.base_url)) if is_offline else llm
 
 
 def _cause(log_text: str) -> str:
@@ -98,7 +121,8 @@ class ClassAgent:
             raise ConfigError(f"agent.agent_class: there is no {source}. Install it, or correct its path.")
 
     async def __call__(self, task: Task, llm: LLM) -> None:
-        await _run_command(self._command, _episode_variables(task, llm, self._env_map), task, llm)
+        variables = _episode_variables(task, _as_seen_by_process(llm), self._env_map)
+        await _run_command(self._command, variables, task, llm)
 
 
 def url_with_key(llm: LLM) -> str:
@@ -122,6 +146,7 @@ def _episode_variables(task: Task, llm: LLM, env_map: Mapping[str, str]) -> dict
         "ETUDE_SERVICES": json.dumps(llm.services),
         "ETUDE_SPLIT": llm.split,
         "ETUDE_EPISODE_ID": llm.episode_id,
+        **({"ETUDE_WORKSPACE": str(llm.workspace.path)} if llm.workspace else {}),
         "AGL_OPENAI_BASE_URL": url_with_key(llm),
         "AGL_EVENT_URL": f"{url_with_key(llm)}/events",
         "AGL_KEY": llm.api_key,

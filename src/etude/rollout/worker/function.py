@@ -15,14 +15,17 @@ from etude.rollout.worker.lit_agent import adapt_lit_agent, is_lit_agent
 from etude.rollout.worker.loading import as_base_error, load_named, require_callable
 from etude.rollout.worker.results import NotJSON, copy_as_json, read_score
 from etude.rollout.worker.tracebacks import describe, first_cause, is_full_disk, log, shorten, source_file
+from etude.rollout.workspace.setup import prepare
 
-_PARAMETERS = {"agent": ("task", "llm"), "scorer": ("task", "answer")}
-_EXTRAS = {"agent": (), "scorer": ("options", "episode")}
+_PARAMETERS = {"agent": ("task", "llm"), "scorer": ("task", "answer"), "setup": ("workspace", "plan")}
+_EXTRAS = {"agent": (), "scorer": ("options", "episode", "workspace"), "setup": ()}
 
 
 class UserFunction:
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec = spec
+        if spec.sandbox:
+            spec.sandbox.require_working()  # in every worker, since a cluster's nodes may differ
         function, self._filename = _load_program(spec)
         self._function = function
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
@@ -56,6 +59,13 @@ class UserFunction:
         except ValueError:  # compiled code may have none
             return ()
         extras = tuple(name for name in _EXTRAS[kind] if name in signature.parameters)
+        if "workspace" in extras and not self._spec.has_workspace:
+            if signature.parameters["workspace"].default is inspect.Parameter.empty:
+                raise ConfigError(
+                    f"{self._spec.setting}: {reference} takes a workspace, and the config has none. "
+                    "Add a [workspace] section."
+                )
+            extras = tuple(name for name in extras if name != "workspace")
         try:
             signature.bind(*_PARAMETERS[kind], **dict.fromkeys(extras))
         except TypeError:
@@ -105,6 +115,8 @@ def _hide_key(text: str, job: StartJob) -> str:
 
 def _load_program(spec: WorkerSpec) -> tuple[Callable[..., Any], str | None]:
     """Returns the function to call for any kind of agent or scorer, and its file if it runs in-process."""
+    if spec.kind == "setup":
+        return prepare, None
     if spec.command:
         return CommandAgent(spec), None
     if spec.setting == "agent.agent_class":

@@ -101,7 +101,8 @@ def _arguments(task: Task, llm: LLM, spec: WorkerSpec) -> dict[str, Any]:
     common = {"rollout_id": llm.episode_id, "start_time": time.time(), "status": "running"}
     attempt = lightning.Attempt(**common, attempt_id="0", sequence_id=1)
     rollout = lightning.AttemptedRollout(**common, input=task, mode=llm.split, attempt=attempt)
-    return {"resources": {"main_llm": model}, "rollout": rollout}
+    resources = {"main_llm": model} | ({"workspace": llm.workspace} if llm.workspace else {})
+    return {"resources": resources, "rollout": rollout}
 
 
 def _reward(result: object, spans: list[Any], spec: WorkerSpec) -> object:
