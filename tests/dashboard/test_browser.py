@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from support.browser import CHROMIUM, launch
-from support.dashboards import FORMAT_1, MARKUP, make_group, served, write_run
+from support.dashboards import FORMAT_1, MARKUP, SVG, make_group, served, write_run, write_run_with_images
 
 from etude.dashboard import report
 from etude.dashboard.run import Run
@@ -233,3 +233,40 @@ def test_an_online_run_has_no_validation_and_lists_episodes_by_what_was_asked(pa
         expect(page.locator(".task dd")).to_have_text("chat")
         page.get_by_role("link", name="Before and after").click()
         expect(page.locator(".empty")).to_contain_text("Nothing to compare")
+
+
+@pytest.fixture(scope="module", params=["server", "report"])
+def with_images(request, tmp_path_factory):
+    path = write_run_with_images(tmp_path_factory.mktemp("images") / "run")
+    if request.param == "server":
+        with served(path) as url:
+            yield url
+    else:
+        report.write_report(Run.open_all([path]), path.with_name("report.html"))
+        yield path.with_name("report.html").as_uri()
+
+
+def test_images_are_shown_where_they_stand_and_no_other_data_url_is(page, with_images):
+    def widths(selector):
+        decode = "images => Promise.all(images.map(image => image.decode().then(() => image.naturalWidth)))"
+        return page.locator(f"{selector} img").evaluate_all(decode)
+
+    visit(page, with_images, view="episodes")
+    expect(page.locator(".task h2")).to_have_text(f"image: [image] · logo: {SVG}")
+    page.locator(".episode").first.get_by_text("1 message, the same in each").click()
+    expect(page.locator(".message img")).to_have_count(1)
+    assert [widths(part) for part in (".task", ".message", ".tool", ".answer")] == [
+        [400],
+        [400],
+        [31] * 2,
+        [32] * 2,
+    ]
+    expect(page.locator(".task dd").last).to_have_text(SVG)
+
+    thumbnail = page.locator(".task .picture")
+    before = thumbnail.bounding_box()["height"]
+    thumbnail.press("Enter")
+    assert before < 200 < thumbnail.bounding_box()["height"]
+
+    visit(page, with_images, view="episodes", text="image/png")
+    expect(page.locator(".list")).to_contain_text("No episode matches")

@@ -5,7 +5,7 @@ import json
 import re
 
 import pytest
-from support.dashboards import make_group, write_run
+from support.dashboards import IMAGE_FILES, make_group, write_run, write_run_with_images
 from typer.testing import CliRunner
 
 from etude import ConfigError
@@ -17,7 +17,7 @@ from etude.store.run_folder import RunFolder
 
 def contents(file):
     packed = re.search(r'<script id="data" type="text/plain">(.*?)</script>', file.read_text())[1]
-    overviews, episodes = (json.loads(gzip.decompress(base64.b64decode(part))) for part in packed.split())
+    overviews, episodes, _ = (json.loads(gzip.decompress(base64.b64decode(part))) for part in packed.split())
     return [{"overview": a, "episodes": b} for a, b in zip(overviews, episodes, strict=True)]
 
 
@@ -57,3 +57,17 @@ def test_other_files_are_never_overwritten(run_dir, tmp_path, name, cause):
     with pytest.raises(ConfigError, match=cause):
         report.write_report(Run.open_all([run_dir]), tmp_path / name)
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_it_holds_each_image_once_and_large_ones_do_not_crowd_out_episodes(tmp_path, monkeypatch):
+    def held():
+        write(*runs, out := tmp_path / "report.html")
+        packed = re.search(r'type="text/plain">(.*?)</script>', out.read_text())[1]
+        text = b"".join(gzip.decompress(base64.b64decode(part)) for part in packed.split())
+        assert [len(run["episodes"]) for run in contents(out)] == [2, 2]
+        return [text.count(base64.b64encode(data)) for data in IMAGE_FILES]
+
+    runs = ["--compare", write_run_with_images(tmp_path / "a"), write_run_with_images(tmp_path / "b")]
+    assert held() == [1, 1, 1]
+    monkeypatch.setattr(report, "IMAGE_BYTES", len(IMAGE_FILES[0]))
+    assert held() == [0, 1, 1]

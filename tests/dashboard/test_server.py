@@ -30,6 +30,11 @@ def get(url, route="", method="GET", headers=None, **query):
         return response.status, response.read().decode(), response.headers
 
 
+def test_the_image_route_serves_no_other_file(url, run_dir):
+    for name in ("../run.json", str(run_dir / "run.json"), f"{'0' * 64}.svg"):
+        assert get(url, "api/image", run=run_dir.name, name=name)[0] == 404
+
+
 @pytest.mark.parametrize("route", ["", "api/runs"])
 def test_only_this_machines_names_and_plain_addresses_are_answered(url, route):
     for host in ("localhost:8000", "LOCALHOST", "[::1]:8000", "127.0.0.1"):

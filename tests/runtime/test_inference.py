@@ -26,10 +26,10 @@ THINKING_TEMPLATE = CHAT_TEMPLATE + "{% if enable_thinking is false %}Be brief.{
 
 
 @contextlib.contextmanager
-def inferring(folder, *arguments, key=KEY):
+def inferring(folder, *arguments, key=KEY, device="cpu"):
     (scratch := folder / "scratch").mkdir()
     environment = os.environ | {"ETUDE_API_KEY": key, "TMPDIR": str(scratch)}
-    command = [sys.executable, "-m", "etude", "infer", *map(str, arguments), "model.device=cpu"]
+    command = [sys.executable, "-m", "etude", "infer", *map(str, arguments), f"model.device={device}"]
     with (output := folder / "output.txt").open("w") as file:
         process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, cwd=scratch)
     try:
@@ -115,6 +115,31 @@ async def test_64_clients_are_answered_at_once(served):
     async with openai.AsyncOpenAI(base_url=f"{served.url}/v1", api_key=KEY) as client:
         replies = await asyncio.gather(*(ask(client, number) for number in range(64)))
     assert replies == [served.greedy(asking(f"No. {number}")) for number in range(8)] * 8
+
+
+@pytest.mark.gpu
+@async_test
+async def test_64_clients_on_a_gpu_get_the_likeliest_token_of_transformers_or_valid_json(tmp_path):
+    folder = save_model(tmp_path / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"enum": ["yes", "no"]}}}
+
+    async def ask(client, number):
+        messages = asking(f"No. {number}")
+        fields = [{"temperature": 0, "logprobs": True}, {"response_format": schema}][number % 2]
+        reply = await client.chat.completions.create(model="any", messages=messages, max_tokens=40, **fields)
+        if number % 2:
+            assert reply.choices[0].message.content.strip() in ('"yes"', '"no"')
+            return
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        likeliest = model(**inputs).logits[0, -1].log_softmax(0).max().item()
+        assert reply.choices[0].logprobs.content[0].logprob == pytest.approx(likeliest, abs=0.15)
+
+    with inferring(tmp_path, folder, device="cuda") as served:
+        async with openai.AsyncOpenAI(base_url=f"{served.url}/v1", api_key=KEY) as client:
+            await asyncio.gather(*(ask(client, number) for number in range(64)))
+        assert "Triton kernels" in served.output.read_text()
 
 
 def test_a_requests_own_sampling_settings_are_honoured(served):

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.commands import invoke, succeed
 from support.models import CHAT_TEMPLATE, tiny_tokenizer
-from support.projects import etude
+from support.projects import forked_etude
 from support.templates import UNKNOWN_CALLS
 
 from etude.config.model import ModelSettings
@@ -27,7 +27,7 @@ def test_the_template_is_trained_with_kept_and_exported(project):
     mine.write_text(template)
     settings = ["model.chat_template=mine.jinja", "model.lora_rank=2", "train.steps=1"]
     succeed("train", project.config, *settings)
-    prompts = [call.prompt_ids for episode in project.run.episodes.read() for call in episode.calls]
+    prompts = [call.prompt_ids[:] for episode in project.run.episodes.read() for call in episode.calls]
     assert {text[:6] for text in tiny_tokenizer().batch_decode(prompts)} == {"Mine. "}
 
     mine.write_text(f"Another. {CHAT_TEMPLATE}")
@@ -52,7 +52,7 @@ def test_a_format_that_cannot_be_read_stops_the_run_and_costs_the_policy_nothing
     (project.folder / "mine.jinja").write_text(UNKNOWN_CALLS)
     (project.folder / "tools.py").write_text(OFFERS_TOOLS)
     settings = ["model.chat_template=mine.jinja", "agent.function=tools.py:solve"]
-    done = etude("train", project.config, *settings, cwd=project.folder)
+    done = forked_etude("train", project.config, *settings, cwd=project.folder)
     assert done.returncode == 1
     assert "cannot read the tool calls" in done.stderr and "RUN probe WITH" in done.stderr
     assert "Traceback" not in done.stderr and project.steps() == []

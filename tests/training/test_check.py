@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from support.groups import call, configure
 from support.http_service import COMMAND
-from support.projects import etude
+from support.projects import etude, forked_etude
 from support.templates import with_own_tokens
 from support.tool_calls import TOOLS, hermes
 
@@ -28,7 +28,7 @@ def test_a_sound_project_passes_and_nothing_is_stored(project):
 def test_each_problem_comes_with_its_fix(project):
     (project.folder / "mine.py").write_text("def loss(new, old, advantages): return new.sqrt()")
     faults = ["agent.scorer=agent.py:broken_score", "train.max_logprob_gap=1e-30", "train.loss=mine.py:loss"]
-    done = etude("check", project.config, *faults)
+    done = forked_etude("check", project.config, *faults)
     assert done.returncode == 1
     problems = {topic for topic, verdict in verdicts(done).items() if verdict == "problem"}
     assert problems == {"episodes", "rewards", "log-probability gap", "gradient"}

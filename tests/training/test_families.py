@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from support import hub
 from support.families import MIXTURES, NAMED
-from support.projects import Project, etude
+from support.projects import Project, forked_etude
 
 import etude as api
 from etude.runtime.export import export_checkpoint
@@ -80,12 +80,11 @@ def test_an_adapter_trains_resumes_on_other_ranks_and_loads_on_the_hubs_class(fa
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [[], LORA], ids=["whole", "lora"])
-def test_a_hybrid_mixture_trains_resumes_and_exports_on_a_gpu(settings, tmp_path, caplog):
-    caplog.set_level("INFO", "etude")
+def test_a_hybrid_mixture_trains_resumes_and_exports_on_a_gpu(settings, tmp_path, capfd):
     base = hub.save_as_on_the_hub(tmp_path / "base", "qwen3_5_moe")
     project = Project(tmp_path, base)
     checkpoint = train_and_resume(project, [*settings, "model.device=cuda"], (1, 1), tolerance=0.05)
-    assert "fast path, Triton kernels" in caplog.text
+    assert "fast path, Triton kernels" in capfd.readouterr().err
     export_checkpoint(checkpoint, tmp_path / "out")
     assert any(".experts." in name for name in hub.assert_same_layout(tmp_path / "out", base))
     assert gap_from_the_last_samples(hub.load_in_its_class(tmp_path / "out"), project) < 0.2
@@ -93,7 +92,7 @@ def test_a_hybrid_mixture_trains_resumes_and_exports_on_a_gpu(settings, tmp_path
 
 def test_the_check_of_a_mixture_gives_its_path_what_is_trained_and_both_gaps(tmp_path):
     project = Project(tmp_path, hub.save_as_on_the_hub(tmp_path / "base", "qwen3_5_moe"))
-    done = etude("check", project.config, "model.lora_rank=2")
+    done = forked_etude("check", project.config, "model.lora_rank=2")
     assert done.returncode == 0, done.stdout + done.stderr
     text = " ".join(done.stdout.split())
     assert "model: fast path: its 1 full attention, 2 Gated DeltaNet, 3 expert layers" in text

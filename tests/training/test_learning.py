@@ -6,7 +6,7 @@ import statistics
 import pytest
 import torch
 from support.models import PLAIN_SHAPES, qwen3_template, save_tiny_model, tiny_tokenizer
-from support.projects import Project, etude, write_rows
+from support.projects import Project, etude, forked_etude, write_rows
 from transformers import AutoModelForCausalLM
 
 import etude as api
@@ -69,7 +69,7 @@ def test_metrics_agree_with_the_printed_episodes(trained):
 
 
 def test_the_export_gives_the_logprobs_that_were_sampled(trained, tmp_path):
-    assert etude("export", trained.run.path, tmp_path / "out").returncode == 0
+    assert forked_etude("export", trained.run.path, tmp_path / "out").returncode == 0
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     for episode in trained.run.episodes.read(24, "val"):
         for call in episode.calls:
@@ -152,7 +152,7 @@ def test_thinking_stays_off_in_training_and_evaluation_and_the_model_is_untouche
     overrides = ["model.chat_template_kwargs.enable_thinking=false", "data.val=val.jsonl", "train.steps=1"]
     api.train(project.config, overrides)
     api.evaluate(project.config, overrides, episodes_file=tmp_path / "evaluated.jsonl")
-    prompts = [call.prompt_ids for episode in project.run.episodes.read() for call in episode.calls]
+    prompts = [call.prompt_ids[:] for episode in project.run.episodes.read() for call in episode.calls]
     prompts += [
         call["prompt_ids"] for row in api.read_tasks(tmp_path / "evaluated.jsonl") for call in row["calls"]
     ]

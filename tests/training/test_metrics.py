@@ -11,6 +11,7 @@ import pytest
 import torch
 from support.batches import make_learner
 from support.commands import DOCS
+from support.demonstrations import encode_demonstration
 from support.groups import call, configure, episode, group
 from support.models import tiny_model, tiny_tokenizer
 from support.policies import CPU, plain_logprobs
@@ -47,13 +48,13 @@ def logged(folder, learner, groups, **train):
     estimator.assign(groups.kept)
     batch = asyncio.run(make_train_batch(groups.kept, config, STEP, 10, None))
     stats = learner.learn(batch)
-    runtime = SimpleNamespace(status=Status(), counters=Counters(100, 1.0, 1.0, 1.0, 0))
+    runtime = SimpleNamespace(status=Status(), counters=Counters(100, 1.0, 1.0, 1.0, 0, 90, 10))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(metrics, "time", SimpleNamespace(monotonic=iter([50.0, 60.0]).__next__))
         recorder = metrics.StepRecorder(
             runtime, RunFolder(folder), SimpleNamespace(log=lambda *_: None), 2, 10
         )
-        runtime.counters = Counters(350, 5.0, 4.0, 1.5, 3 * 2**29)
+        runtime.counters = Counters(350, 5.0, 4.0, 1.5, 3 * 2**29, 330, 100)
         recorder.record_step(STEP, groups, estimator.count_zero_advantage(groups.all), batch, stats)
     (row,) = recorder.folder.metrics.read()
     return row
@@ -106,6 +107,7 @@ def worked_step(tmp_path_factory):
         "grad_norm": norm_of_gradient(surrogate, model),
         "clip_fraction": 0,
         "kl": None,
+        "teacher_kl": None,
         "value_loss": None,
         "logprob_gap": (3 * 0.01 + 0.05) / 4,
         "logprob_gap_worst": 0.05,
@@ -119,6 +121,7 @@ def worked_step(tmp_path_factory):
         "agent_wait_s": 2.5,
         "busy_share": 0.7,
         "tokens_per_s": 25,
+        "tokens_per_pass": 240 / 150,
         "peak_memory_gib": 1.5,
     }
 
@@ -242,7 +245,7 @@ def test_every_metric_of_a_validation(real_run):
 
 def test_every_metric_of_the_warm_start(real_run, model_dir):
     model = AutoModelForCausalLM.from_pretrained(model_dir)
-    ((prompt, reply),) = ChatTokenizer(tiny_tokenizer(), {}).encode_demonstration(SHOWN)
+    ((prompt, reply),) = encode_demonstration(ChatTokenizer(tiny_tokenizer(), {}), SHOWN)
     loss = -plain_logprobs(model, prompt, reply).mean()
     by_hand = {"step": 1, "loss": loss.item(), "grad_norm": norm_of_gradient(loss, model)}
     assert_row(real_run.warm_start_log.read()[0], by_hand | {"tokens_computed": len(prompt + reply) - 1})

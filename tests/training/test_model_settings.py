@@ -4,9 +4,9 @@ import json
 import shutil
 
 import pytest
-from support import hub
+from support import fork_server, hub
 from support.models import save_tiny_model
-from support.projects import Project, etude
+from support.projects import Project, etude, forked_etude
 
 import etude as api
 
@@ -21,22 +21,26 @@ class MineForCausalLM(LlamaForCausalLM):
 """
 
 
-@pytest.fixture
-def offline_hub(tmp_path, monkeypatch):
-    """A Hugging Face cache of the test's own, for the processes that it starts."""
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    return tmp_path / "hf" / "hub"
+@pytest.fixture(scope="module")
+def offline_hub(tmp_path_factory):
+    """A Hugging Face cache for the processes that these tests start. Its settings are read at import."""
+    home = tmp_path_factory.mktemp("hf")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", str(home))
+        patch.delenv("HF_HUB_CACHE", raising=False)
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.delenv(fork_server.ADDRESS, raising=False)
+        with fork_server.running():
+            yield home / "hub"
 
 
 def succeed(*arguments):
-    done = etude(*arguments)
+    done = forked_etude(*arguments)
     assert done.returncode == 0, done.stderr
     return done
 
 
-def test_a_revision_is_trained_evaluated_and_exported(offline_hub, cold_start, tmp_path):
+def test_a_revision_is_trained_evaluated_and_exported(offline_hub, tmp_path):
     """The cache has no `main`, so anything that ignored the revision would fail."""
     repository = offline_hub / "models--someone--tiny"
     base = save_tiny_model(repository / "snapshots" / ("a" * 40))
@@ -81,7 +85,7 @@ def test_a_models_own_code_runs_only_if_trusted_and_is_exported_with_it(offline_
         settings = ["model.trust_remote_code=true", f"train.steps={step}", f"cluster.devices={ranks}"]
         succeed("train", project.config, *settings)
     ran.unlink()
-    refused = etude("export", project.run.path, tmp_path / "out")
+    refused = forked_etude("export", project.run.path, tmp_path / "out")
     assert (refused.returncode, ran.exists()) == (2, False)
     assert "--trust-remote-code" in refused.stderr
     succeed("export", project.run.path, tmp_path / "out", "--trust-remote-code")

@@ -8,7 +8,8 @@ import signal
 import psutil
 import pytest
 import torch
-from support.batches import OBJECTIVE, as_batch, random_forest, row_gradients
+from support.batches import OBJECTIVE, as_batch, conversations, random_forest, row_gradients
+from support.families import save_tiny_family
 from support.forked import logging_to
 from support.models import save_tiny_model, tiny_model
 from support.processes import async_test, wait_until
@@ -20,6 +21,7 @@ from etude.learner.batch import OptimizerSettings, TrainBatch
 from etude.model.files import load_model
 from etude.runtime import worker_group
 from etude.runtime.export import export_checkpoint
+from etude.runtime.model_process.loading import load_parts
 from etude.runtime.model_process.protocol import LoadRequest, ProcessLost
 from etude.runtime.placement import LocalPlacement
 from etude.sampler.protocol import SampleRequest
@@ -27,7 +29,7 @@ from etude.sampler.protocol import SampleRequest
 STEPS = ["train.tasks_per_step=3", "train.lr=1e-3", "train.micro_batch_tokens=100"]
 CASES = {
     "dapo": ["train.algorithm=dapo", "train.kl_coef=0.01", "train.max_refills=1"],
-    "ppo": ["train.algorithm=ppo", "train.group_size=3", "train.critic_lr=1e-3"],
+    "ppo": ["train.algorithm=ppo", "train.group_size=3", "train.critic_lr=1e-3", "teacher.path=../teacher"],
     "lora": ["model.lora_rank=1", "train.algorithm=gspo", "train.kl_coef=0.01", "train.entropy_coef=0.01"],
 }
 WARM_START = ["warm_start.data=shown.jsonl"]
@@ -49,7 +51,7 @@ def weights(project):
 def assert_same_run(project, expected, model_dir):
     assert project.samples() == expected.samples()
     for row, wanted in zip(project.run.metrics.read(), expected.run.metrics.read(), strict=True):
-        for name in ("loss", "grad_norm", "kl", "value_loss", "clip_fraction", "updates"):
+        for name in ("loss", "grad_norm", "kl", "teacher_kl", "value_loss", "clip_fraction", "updates"):
             assert (row[name] or 0) == pytest.approx(wanted[name] or 0, rel=1e-2, abs=1e-5), name
     ours, theirs, start = weights(project), weights(expected), load_model(str(model_dir)).state_dict()
     error, moved = (sum((a[name] - theirs[name]).abs().sum() for name in start) for a in (ours, start))
@@ -59,6 +61,7 @@ def assert_same_run(project, expected, model_dir):
 @pytest.mark.parametrize("case", CASES)
 def test_two_ranks_equal_one_and_a_checkpoint_resumes_on_any_number(case, tmp_path, model_dir):
     """Each step is on another number of ranks, so that each kind of checkpoint meets each kind of learner."""
+    save_tiny_model(tmp_path / "teacher", seed=1)
     expected = train(Project(tmp_path / "one", model_dir), CASES[case], 1, 5)
     project = Project(tmp_path / "many", model_dir)
     for steps, devices in [(2, 2), (3, 1), (4, 2), (5, 3)] if case != "dapo" else [(5, 2)]:
@@ -105,12 +108,44 @@ async def test_any_number_of_examples_gives_the_plain_gradient(
         await workers.stop()
 
 
+@pytest.mark.parametrize(
+    "adapter", [{}, {"lora": (2, 4), "lora_targets": ["q_proj", "v_proj"]}], ids=["whole", "later layers"]
+)
+@async_test
+async def test_pieces_on_two_ranks_with_unequal_work_equal_whole_trees_on_one(adapter, tmp_path):
+    """One rank has a conversation in pieces, and the other a short call or nothing. Layer 0 is recurrent."""
+    folder = save_tiny_family(tmp_path / "model", "qwen3_5")
+    settings = TrainSettings(algorithm="ppo", kl_coef=0.01, max_logprob_gap=9)
+    request = LoadRequest(str(folder), "cpu", None, True, train=settings, **adapter)
+    alone = load_parts(request, lambda: None)
+    *turns, first = reversed(conversations(alone.learner.actor.policy.model, 1, 4))
+    turns = [dataclasses.replace(e, reward=e.advantage) for e in turns]
+    short = dataclasses.replace(first, prompt_ids=first.prompt_ids[-3:], episode=1)
+    objective = dataclasses.replace(OBJECTIVE, settings=settings)
+
+    workers = worker_group.WorkerGroup([LocalPlacement().place_rank(rank) for rank in range(2)])
+    try:
+        await workers.start(tmp_path)
+        await workers.load(
+            dataclasses.replace(request, train=settings.model_copy(update={"micro_batch_tokens": 14}))
+        )
+        for examples in ([*turns, short], turns, [*turns, short]):
+            batch = TrainBatch([as_batch(examples)], OptimizerSettings(1e-3, 1.0), objective)
+            ours, expected = await asyncio.wait_for(workers.learn(batch), 60), alone.learner.learn(batch)
+            assert expected.grad_norm > 0
+            for name in ("grad_norm", "kl", "value_loss"):
+                assert getattr(ours, name) == pytest.approx(getattr(expected, name), rel=1e-3, abs=1e-7), name
+    finally:
+        await workers.stop()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_fsdp2_on_nccl_equals_the_unsharded_learner_and_resumes_without_it(
     case, tmp_path, model_dir, monkeypatch
 ):
     """Demonstrations are compared: in bfloat16, two runs need not sample the same tokens."""
+    save_tiny_model(tmp_path / "teacher", seed=1)
     monkeypatch.setenv("NCCL_DEBUG", "INFO")
     monkeypatch.setenv("NCCL_DEBUG_FILE", str(tmp_path / "nccl.log"))
     plain, sharded = Project(tmp_path / "plain", model_dir), Project(tmp_path / "sharded", model_dir)

@@ -9,11 +9,12 @@ import sys
 
 import numpy as np
 import pytest
+from support.fork_server import COLD
 from support.http_service import COMMAND
 from support.invariants import contents
 from support.models import save_tiny_model
 from support.processes import is_alive, wait_until
-from support.projects import Project, descendants, etude, find_processes, write_rows
+from support.projects import Project, descendants, find_processes, forked_etude, write_rows
 
 import etude as api
 
@@ -120,14 +121,13 @@ def test_signals_to_every_process_save_even_twice_and_with_the_terminal_closed(p
     assert project.steps() == [1]
 
 
-@pytest.mark.usefixtures("cold_start")
 def test_a_second_run_is_refused_on_one_folder_and_a_second_interrupt_exits_at_once(
     project, model_dir, tmp_path
 ):
     hold(project, 2)
-    with project.training() as process:
+    with project.training(prefix=COLD) as process:
         wait_until_held(project, process)
-        refused = etude("train", project.config)
+        refused = forked_etude("train", project.config)
         assert refused.returncode == 1
         assert f"Another run (process {process.pid})" in refused.stderr
         assert api.train(Project(tmp_path / "other", model_dir).config, ["train.steps=1"]).step == 1
@@ -182,10 +182,11 @@ def test_a_killed_asynchronous_run_trains_every_slow_task_once(project):
     assert sorted(task["number"] for _, _, task, _ in project.samples()) == sorted([*range(32)] * 4)
 
 
-def test_a_save_that_runs_out_of_room_leaves_the_earlier_checkpoint(project, unbroken, cold_start):
+def test_a_save_that_runs_out_of_room_leaves_the_earlier_checkpoint(project, unbroken):
     api.train(project.config, ["train.steps=2"])
     # Files may grow to 600 KiB: the weights fit, and the optimiser's state does not.
-    with project.training("train.steps=3", prefix=["bash", "-c", 'ulimit -f 600; exec "$@"', "-"]) as process:
+    limited = [*COLD, "bash", "-c", 'ulimit -f 600; exec "$@"', "-"]
+    with project.training("train.steps=3", prefix=limited) as process:
         assert process.wait(120) == 1
     assert "Error: Cannot save step-000003" in project.output
     assert [path.name for path in project.run.checkpoints.folder.iterdir()] == ["step-000002"]

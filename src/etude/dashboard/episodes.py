@@ -8,9 +8,11 @@ from contextlib import AbstractContextManager
 
 from etude.dashboard.run import Run
 from etude.dashboard.tokens import TokenTexts
+from etude.data.images import replace_data_urls
 from etude.store.episode_reader import EpisodeFilter, EpisodeReader, open_reader
 from etude.store.episodes import COLUMNS
 from etude.store.files import Row
+from etude.store.images import holds_image
 
 _SUMMARY_FIELDS = ("number", *COLUMNS, "group_id")
 _SEARCH_S = 0.5
@@ -21,6 +23,7 @@ _TITLE_LENGTH = 160
 class Episodes:
     def __init__(self, run: Run) -> None:
         self._run = run
+        self.images = run.folder.episodes.images
         self._tokens = TokenTexts(run)
 
     def index(self) -> Iterator[Row]:
@@ -75,8 +78,13 @@ def _title(reader: EpisodeReader, episode: Row) -> str:
     # An online episode's task is only a label, which may never vary, so its first prompt names it instead.
     messages = reader.first_messages(episode["number"]) if episode["task"].keys() <= {"task_id"} else []
     said = [message.get("content") for message in messages if message.get("role") == "user"]
-    text = (said[-1] if said and isinstance(said[-1], str) else "") or _describe(episode["task"])
+    task = replace_data_urls(episode["task"], lambda text: "[image]" if holds_image(text) else text)
+    text = (_text_of(said[-1]) if said else "") or _describe(task)
     return " ".join(text[: 2 * _TITLE_LENGTH].split())[:_TITLE_LENGTH] or str(episode["group_id"])
+
+
+def _text_of(content: str | list[Row] | None) -> str:
+    return " ".join(part.get("text", "") for part in content) if isinstance(content, list) else content or ""
 
 
 def _describe(task: Row) -> str:

@@ -23,9 +23,10 @@ def build_page(data: str = "") -> Page:
     """`data` is a report's embedded base64. A page that has it needs no server and may not contact one."""
     script = "".join(_modules("main.js", set()))
     style = "".join(path.read_text(encoding="utf-8") for path in sorted(ASSETS.glob("*.css")))
+    images, requests = ("data:", "'none'") if data else ("data: 'self'", "'self'")
     policy = (
-        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:; "
-        f"connect-src '{'none' if data else 'self'}'; base-uri 'none'; form-action 'none'; "
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src {images}; "
+        f"connect-src {requests}; base-uri 'none'; form-action 'none'; "
         "require-trusted-types-for 'script'"
     )
     template = Template((ASSETS / "index.html").read_text(encoding="utf-8"))

@@ -1,6 +1,7 @@
 """Writes the dashboard and its data as one HTML file, with every curve and a sample of whole groups."""
 
 import base64
+import contextlib
 import gzip
 import itertools
 import random
@@ -11,22 +12,41 @@ from pathlib import Path
 from etude.dashboard.episodes import Episodes
 from etude.dashboard.page import as_json, build_page
 from etude.dashboard.run import Run
-from etude.errors import ConfigError
+from etude.errors import ConfigError, RunError
 from etude.store.files import Row, replace_text
+from etude.store.images import ImageStore, files_named_in
 
 EPISODE_BYTES = 30 * 2**20  # of JSON, which compresses several times over
+IMAGE_BYTES = 30 * 2**20  # apart from that, so that large images do not crowd out episodes
 _MARK = b'<meta name="generator" content="Etude">'
 
 _Group = tuple[int, str]  # its step and id
+
+
+class _HeldImages:
+    """Each image once, in Base64, whichever episodes and runs have it."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, str] = {}
+
+    def add(self, store: ImageStore, names: list[str], room: int) -> int:
+        """Adds those that fit, and returns the room that is left."""
+        for name in names:
+            with contextlib.suppress(OSError, RunError):  # the page says that it lacks a lost one
+                if name not in self.by_name and (size := (store.folder / name).stat().st_size) <= room:
+                    self.by_name[name] = base64.b64encode(store.read(name)).decode()
+                    room -= size
+        return room
 
 
 def write_report(runs: list[Run], out: Path) -> list[Row]:
     """Returns each run's overview, with `episodes_held` of `episodes_in_run`."""
     try:
         _require_free(out)
-        overviews, episodes = zip(*(_describe(run, EPISODE_BYTES // len(runs)) for run in runs), strict=True)
+        images = _HeldImages()
+        overviews, episodes = zip(*(_describe(run, len(runs), images) for run in runs), strict=True)
         # Apart, so that the curves need not wait for the episodes to be unpacked.
-        data = f"{_pack(as_json(overviews))} {_pack(_json_list(episodes))}"
+        data = " ".join(map(_pack, (as_json(overviews), _json_list(episodes), as_json(images.by_name))))
         out.parent.mkdir(parents=True, exist_ok=True)
         replace_text(out, build_page(data).html)
     except OSError as error:
@@ -51,7 +71,8 @@ def _require_free(out: Path) -> None:
                 raise ConfigError(f"{out} exists and is not a report. Choose another name, or remove it.")
 
 
-def _describe(run: Run, room: int) -> tuple[Row, str]:
+def _describe(run: Run, runs: int, images: _HeldImages) -> tuple[Row, str]:
+    room, image_room = EPISODE_BYTES // runs, IMAGE_BYTES // runs
     overview, episodes = run.overview(), Episodes(run)
     total, groups = 0, {}
     for row in episodes.index():
@@ -59,11 +80,13 @@ def _describe(run: Run, room: int) -> tuple[Row, str]:
         groups[row["step"], row["group_id"]] = row
     kept: list[str] = []
     for bundle in _by_priority(groups):
-        texts = [as_json(episode) for group in bundle for episode in episodes.group(*group)]
+        found = [episode for group in bundle for episode in episodes.group(*group)]
+        texts = list(map(as_json, found))
         room -= sum(map(len, texts))
         if room < 0:
             break
         kept += texts
+        image_room = images.add(episodes.images, files_named_in(found), image_room)
     overview |= {"training": False, "episodes_held": len(kept), "episodes_in_run": total}
     return overview, _json_list(kept)
 

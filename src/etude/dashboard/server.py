@@ -17,6 +17,7 @@ from etude.dashboard.run import Run
 from etude.errors import ConfigError, EtudeError, RunError
 from etude.gateway.listener import bind, url_of
 from etude.store.episode_reader import EpisodeFilter
+from etude.store.images import FILE_NAME
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ async def serving(runs: list[Run], host: str, port: int) -> AsyncIterator[str]:
     app.router.add_get("/api/runs", routes.overviews)
     app.router.add_get("/api/episodes", routes.episodes)
     app.router.add_get("/api/group", routes.group)
+    app.router.add_get("/api/image", routes.image)
     runner = web.AppRunner(app, shutdown_timeout=0.5, access_log=None)
     await runner.setup()
     try:
@@ -104,6 +106,13 @@ class _Routes:
     async def group(self, request: web.Request) -> web.Response:
         episodes, step = self._episodes_of(request), _read(request, "step", _count) or 0
         return await _answer(lambda: episodes.group(step, request.query.get("group", "")))
+
+    async def image(self, request: web.Request) -> web.Response:
+        episodes, name = self._episodes_of(request), request.query.get("name", "")
+        if not FILE_NAME.fullmatch(name):
+            raise web.HTTPNotFound(text="A run has no image of such a name.")
+        data = await asyncio.to_thread(episodes.images.read, name)
+        return web.Response(body=data, content_type=f"image/{name.partition('.')[2]}")
 
     def _episodes_of(self, request: web.Request) -> Episodes:
         if episodes := self._episodes.get(request.query.get("run", "")):

@@ -28,6 +28,7 @@ async def serve_model(model: ModelSettings, listening: socket.socket, key: str, 
         trainable=False,
         revision=model.revision,
         trust_remote_code=model.trust_remote_code,
+        image_kwargs=model.image_kwargs,
     )
     workers = WorkerGroup([LocalPlacement().place_rank(0)])
     gateway = None

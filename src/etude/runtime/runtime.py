@@ -10,7 +10,8 @@ from typing import Any, Self, TypeVar
 
 from etude.config import Config
 from etude.config.model import ModelSettings
-from etude.errors import RunError
+from etude.config.teacher import TeacherSettings
+from etude.errors import ConfigError, RunError
 from etude.gateway import ChatTokenizer, EndpointBackend, Gateway, SamplerBackend
 from etude.processes.concurrency import in_daemon_thread, run_together
 from etude.records import Episode, EpisodeSpec
@@ -19,9 +20,11 @@ from etude.rollout.outcomes import UnscoredWatchdog
 from etude.runtime.model_process.protocol import Counters, LoadRequest
 from etude.runtime.placement import Placement, choose_placement
 from etude.runtime.status import Status, watch
+from etude.runtime.teacher import check_local_vocabulary, check_served_vocabulary
 from etude.runtime.worker_group import WorkerGroup
 from etude.sampler.protocol import Sampler
 from etude.sampler.remote import RemoteSampler
+from etude.sampler.remote.teacher import RemoteTeacher
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class Runtime:
         self.config = config
         self.status = Status()
         self.remote_sampler: RemoteSampler | None = None
+        self.remote_teacher: RemoteTeacher | None = None
         self._log_dir = log_dir
         self._watchdog = UnscoredWatchdog(config.agent.timeout_s)
         self._backend: SamplerBackend | None = None
@@ -145,6 +149,8 @@ class Runtime:
         return placement
 
     async def _load(self, request: LoadRequest) -> None:
+        if request.trainable and self.config.teacher:
+            await self._check_teacher(self.config.teacher, request)
         # An evaluation needs no learner, and so has the devices to sample on.
         if request.trainable and self.config.sampler.engine != "embedded":
             self.sampler = self.remote_sampler = RemoteSampler(self.config, self._log_dir)
@@ -164,9 +170,30 @@ class Runtime:
             logger.info("Training %s.", info.trained)
         for warning in info.warnings:
             logger.warning(warning)
+        if teacher := self.remote_teacher:
+            if teacher.max_context < info.max_context:
+                raise ConfigError(
+                    f"The teacher {teacher.name} reads {teacher.max_context} tokens, and a call may have "
+                    f"{info.max_context}. Lower model.max_context, or raise its --max-model-len."
+                )
+            await teacher.probe(self.tokenizer.size, info.vocab_size)
         if self.remote_sampler:
             self.status.activity = f"starting {self.config.sampler.engine}"
             await self.remote_sampler.start(info, self.workers, request.version)
+
+    async def _check_teacher(self, settings: TeacherSettings, request: LoadRequest) -> None:
+        self.status.activity = "checking the teacher"
+        if settings.url:
+            self.remote_teacher = RemoteTeacher(settings, self.config.sampler.timeout_s)
+            self._stops.append(self.remote_teacher.stop)
+            await self.remote_teacher.connect()
+        student = await load_tokenizer(self.config.model, request)
+        if self.remote_teacher:
+            await check_served_vocabulary(student, self.remote_teacher)
+        elif path := settings.path:
+            await in_daemon_thread(lambda: check_local_vocabulary(student, path, request.trust_remote_code))
+        name = self.remote_teacher.name if self.remote_teacher else settings.path
+        logger.info("The teacher is %s, with a weight of %g.", name, settings.coef)
 
     async def _start_runner(self, placement: Placement) -> None:
         self.status.activity = "starting the agent"
@@ -200,9 +227,10 @@ async def load_tokenizer(model: ModelSettings, request: LoadRequest) -> ChatToke
     # A checkpoint that is evaluated has the template it was trained with, and another model has its own.
     template = model.read_chat_template() if request.path == model.path else None
     options = (model.chat_template_kwargs, request.revision, request.trust_remote_code, template)
+    images = request.image_processor()
     try:
         async with asyncio.timeout(_TOKENIZER_TIMEOUT_S):
-            return await in_daemon_thread(lambda: ChatTokenizer.load(path, *options))
+            return await in_daemon_thread(lambda: ChatTokenizer.load(path, *options, images))
     except TimeoutError:
         raise RunError(
             f"The tokenizer of {path} did not load in {_TOKENIZER_TIMEOUT_S} s. Check the network, or "

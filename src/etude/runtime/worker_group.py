@@ -83,6 +83,8 @@ class WorkerGroup:
             sum(one.learn_s for one in each) / len(each),
             sum(one.save_s for one in each) / len(each),
             max(one.peak_memory_bytes for one in each),
+            sum(one.tokens_decoded for one in each),
+            sum(one.drafts_accepted for one in each),
         )
 
     async def load(self, request: LoadRequest) -> None:

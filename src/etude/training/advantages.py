@@ -51,12 +51,17 @@ def batch(groups: Returns) -> Returns:
     return [[next(scores) for _ in group] for group in groups]
 
 
+def zero(groups: Returns) -> Returns:
+    """For distillation alone. The learner adds the teacher's signal, for each token."""
+    return [[0.0] * len(group) for group in groups]
+
+
 def fixed_baseline(baseline: float) -> Estimator:
     return lambda groups: [[value - baseline for value in group] for group in groups]
 
 
 ESTIMATORS: dict[str, Estimator] = {
-    estimator.__name__: estimator for estimator in (group_std, group_mean, leave_one_out, batch)
+    estimator.__name__: estimator for estimator in (group_std, group_mean, leave_one_out, batch, zero)
 }
 
 
@@ -67,6 +72,7 @@ class AdvantageEstimator:
     def __init__(self, config: Config, baseline: float | None = None) -> None:
         self.baseline = baseline  # the running one, which a checkpoint keeps
         self._train = config.train
+        self._has_teacher = bool(config.teacher_coef)
         name = config.train.advantage
         self._estimator = _custom_estimator(name) if is_plugged_in(name) else ESTIMATORS.get(name)
 
@@ -77,12 +83,15 @@ class AdvantageEstimator:
     def count_zero_advantage(self, groups: list[Group]) -> int:
         """The groups that teach nothing, for whatever reason. Call it after `assign`."""
         advantages = [[call.advantage for episode in group for call in episode.calls] for group in groups]
+        untrained = sum(all(value is None for value in values) for values in advantages)
+        if self._has_teacher:
+            return untrained
         if not self._train.has_critic:
             return sum(not any(values) for values in advantages)
         # Where the whole step's returns are equal, a critic's advantages are only its own errors.
         if GroupReturns([episode for group in groups for episode in group], self._train).are_equal():
             return len(groups)
-        return sum(all(value is None for value in values) for values in advantages)
+        return untrained
 
     def assign(self, groups: list[Group]) -> None:
         """With a critic, these are returns until the learner has replaced them."""

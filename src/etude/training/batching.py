@@ -29,7 +29,7 @@ async def make_train_batch(
     if calls and not any(step - 1 in example.versions for batch in batches for example in batch.examples):
         probe = await _probe(min(calls, key=lambda call: len(call.prompt_ids)), config, step - 1, sampler)
     lr = train.lr * rate_factor(train.lr_schedule, train.warmup_steps, step, steps)
-    objective = PolicyObjective(step - 1, config.sampling.temperature, train, probe)
+    objective = PolicyObjective(step - 1, config.sampling.temperature, train, probe, config.teacher_coef)
     return TrainBatch(batches, OptimizerSettings(lr, train.max_grad_norm, train.weight_decay), objective)
 
 
@@ -42,7 +42,8 @@ def split_into_mini_batches(groups: list[Group], config: Config) -> list[MiniBat
         if calls_in_loss(episode):
             partitions[index % len(partitions)][number] = episode
 
-    needs_all = bool(train.kl_coef or train.entropy_coef) or train.has_critic or is_plugged_in(train.loss)
+    has_other_terms = bool(train.kl_coef or train.entropy_coef or config.teacher)
+    needs_all = has_other_terms or train.has_critic or is_plugged_in(train.loss)
     batches = []
     for episodes in filter(None, partitions):
         lengths = [sum(len(call.completion_ids) for call in calls_in_loss(e)) for e in episodes.values()]
@@ -84,7 +85,9 @@ def _examples(episode: Episode, number: int, weight: float, discount: float) -> 
             reward = value - (factor * later[1] if later else 0.0)
             tokens, sampled = (call.prompt_ids, call.completion_ids), (call.logprobs, call.versions)
             examples.append(
-                Example(*tokens, value, *sampled, number, weight, reward, factor, call.token_values)
+                Example(
+                    *tokens, value, *sampled, number, weight, reward, factor, call.token_values, call.images
+                )
             )
             later = (position, value) if len(turn) == 1 else None
     return examples[::-1]
@@ -94,10 +97,16 @@ async def _probe(call: Call, config: Config, version: int, sampler: Sampler) -> 
     """A few fresh tokens, so that a step with none to train still compares the sampler and the learner."""
     tokens = min(_PROBE_TOKENS, sampler.max_context - len(call.prompt_ids))
     seed = derive_seed(config.seed, "probe", version)
-    request = SampleRequest(call.prompt_ids, tokens, config.sampling.temperature, seed)
+    request = SampleRequest(call.prompt_ids, tokens, config.sampling.temperature, seed, images=call.images)
     (reply,) = [piece async for piece in sampler.sample(request)]
     return Example(
-        call.prompt_ids, reply.ids, 0.0, reply.logprobs, reply.versions, token_values=reply.token_values
+        call.prompt_ids,
+        reply.ids,
+        0.0,
+        reply.logprobs,
+        reply.versions,
+        token_values=reply.token_values,
+        images=call.images,
     )
 
 

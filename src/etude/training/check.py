@@ -11,7 +11,7 @@ from typing import Literal
 
 from etude.config import Config
 from etude.config.algorithm import is_plugged_in
-from etude.errors import RunError
+from etude.errors import DataError, RunError
 from etude.gateway import ChatTokenizer
 from etude.learner.batch import (
     OUT_OF_MEMORY,
@@ -21,7 +21,7 @@ from etude.learner.batch import (
     PolicyObjective,
     TrainBatch,
 )
-from etude.records import ROUTING, Call, Episode, Group
+from etude.records import ROUTING, Call, Episode, Group, Task
 from etude.rollout.outcomes import (
     commonest_error,
     describe_without_calls,
@@ -30,6 +30,7 @@ from etude.rollout.outcomes import (
     why_untrainable,
 )
 from etude.rollout.source import TaskRollouts
+from etude.rollout.workspace.source import CopySource
 from etude.runtime.model_process.protocol import LoadRequest
 from etude.runtime.runtime import Runtime
 from etude.runtime.status import Status
@@ -38,7 +39,7 @@ from etude.store.run_folder import RunFolder
 from etude.store.trackers import Trackers
 from etude.training.advantages import AdvantageEstimator
 from etude.training.health import why_no_signal
-from etude.training.inputs import Inputs
+from etude.training.inputs import Inputs, loading_images
 from etude.training.warm_start import SftBatches
 
 _GROUPS = 4
@@ -72,22 +73,31 @@ async def _findings(
     runtime: Runtime, inputs: Inputs, folder: RunFolder, advantages: AdvantageEstimator
 ) -> AsyncIterator[Finding]:
     config = runtime.config
-    if config.warm_start:
-        await asyncio.to_thread(SftBatches, runtime, config.warm_start, inputs.demonstrations)
     sizes = f"{len(inputs.train)} training tasks, {len(inputs.val)} for validation, {inputs.steps} steps"
     yield Finding("data", "ok", sizes)
+    if config.warm_start:
+        batches = await asyncio.to_thread(SftBatches, runtime, config.warm_start, inputs.demonstrations)
+        warning = inputs.demonstrations.warning
+        yield Finding("warm start", "warning" if warning else "ok", batches.describe(), warning)
     info = runtime.workers.info
     formats = runtime.tokenizer.template.describe()
     yield Finding("model", "ok", f"{info.path}: {info.reason}. Training {info.trained}. It writes {formats}")
+    why_not = "the servers sample" if runtime.remote_sampler else info.why_no_speculation
+    if config.sampling.speculate and why_not:
+        yield Finding("speculation", "ok", f"off, because {why_not}")
     if config.agent_services:
         yield Finding(
             "services", "ok", f"ready: {', '.join(service.name for service in config.agent_services)}"
         )
+    if config.workspace:
+        yield await asyncio.to_thread(_workspace, config, inputs.train + inputs.val)
     if runtime.remote_sampler:
         yield Finding("sampler", "ok", runtime.remote_sampler.describe())
 
     runtime.status.activity = "running a few groups"
-    rollouts = TaskRollouts(config, inputs.train, TrainState(config.seed), runtime.run_episode)
+    rollouts = TaskRollouts(
+        config, inputs.train, TrainState(config.seed), loading_images(runtime.run_episode)
+    )
     rollouts.fill(_GROUPS)
     try:
         groups = await rollouts.take(_GROUPS)
@@ -105,6 +115,23 @@ async def _findings(
         for finding in await _learning(runtime, calls):
             yield finding
     yield _disk(folder, runtime.workers.info.checkpoint_bytes, config.train.keep_checkpoints)
+
+
+def _workspace(config: Config, tasks: list[Task]) -> Finding:
+    """Looks at every task's folder, since the few groups that run would miss a bad one."""
+    assert config.workspace
+    network = "with the network" if config.workspace.network else "with no network"
+    text = f"commands run in a sandbox, {network}" if config.workspace.sandbox else "there is no sandbox"
+    source, problems = CopySource(config), []
+    for task in tasks:
+        try:
+            source.find(task)
+        except DataError as error:
+            problems.append(str(error))
+    if problems:
+        text += f"; {len(problems)} of {len(tasks)} tasks have no folder to copy"
+        return Finding("workspace", "problem", text, problems[0])
+    return Finding("workspace", "ok", text)
 
 
 def _episodes(episodes: list[Episode], config: Config) -> Finding:
@@ -186,6 +213,8 @@ def _rewards(groups: list[Group], share: float, config: Config) -> Finding:
 async def _learning(runtime: Runtime, calls: list[Call]) -> list[Finding]:
     """On the longest calls, whatever their rewards: they decide whether memory fits."""
     longest = sorted(calls, key=lambda call: len(call.prompt_ids) + len(call.completion_ids))[-_GROUPS:]
+    if runtime.remote_teacher:
+        await runtime.remote_teacher.score([longest])
     examples = [
         Example(
             call.prompt_ids,
@@ -196,12 +225,14 @@ async def _learning(runtime: Runtime, calls: list[Call]) -> list[Finding]:
             number,
             reward=number,
             token_values=call.token_values,
+            images=call.images,
         )
         for number, call in enumerate(longest)
     ]
     batch = MiniBatch(examples, sum(len(call.completion_ids) for call in longest))
     train = runtime.config.train
-    objective = PolicyObjective(0, runtime.config.sampling.temperature, train)
+    temperature = runtime.config.sampling.temperature
+    objective = PolicyObjective(0, temperature, train, teacher_coef=runtime.config.teacher_coef)
     optimizer = OptimizerSettings(train.lr, train.max_grad_norm)
     stats = await runtime.workers.learn(TrainBatch([batch], optimizer, objective), False)
 
@@ -231,10 +262,16 @@ async def _learning(runtime: Runtime, calls: list[Call]) -> list[Finding]:
         )
         memory = dataclasses.replace(memory, verdict="warning", fix=fix)
     if math.isfinite(stats.grad_norm):
-        return [gap, memory]
+        return [gap, *_teacher(stats.teacher_kl), memory]
     suspect = "train.loss" if is_plugged_in(train.loss) else "the model's weights"
     fix = f"Every update would be skipped. Look for a NaN or an overflow in {suspect}."
     return [gap, Finding("gradient", "problem", "not finite", fix), memory]
+
+
+def _teacher(kl: float | None) -> list[Finding]:
+    if kl is None:
+        return []
+    return [Finding("teacher", "ok", f"the student's KL to it is {kl:.3g} a token, on the longest calls")]
 
 
 def _disk(folder: RunFolder, checkpoint_bytes: int, keep_whole: int) -> Finding:

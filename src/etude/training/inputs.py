@@ -1,5 +1,7 @@
 """A run's data, read and checked before any process starts."""
 
+import asyncio
+import logging
 import math
 import sys
 from dataclasses import dataclass, replace
@@ -8,12 +10,18 @@ from typing import Self
 
 from etude.config import Config
 from etude.config.online import OnlineConfig
-from etude.data import read_demonstrations, read_tasks, require_fields
-from etude.errors import ConfigError
-from etude.records import Message, Task
+from etude.data import read_demonstrations, require_fields
+from etude.data.demonstrations import Demonstrations
+from etude.data.image_files import load_images
+from etude.data.tasks import TaskWithImages, find_password, open_tasks
+from etude.errors import ConfigError, DataError
+from etude.records import Episode, EpisodeSpec, Task
+from etude.rollout.source import RunEpisode
 from etude.store.checkpoints import TrainState
 from etude.store.identity import Fingerprint, Identity, fingerprint_model, fingerprint_rows
 from etude.store.layout import ADAPTER_CONFIG_FILE
+
+logger = logging.getLogger(__name__)
 
 ENDLESS = sys.maxsize  # the steps of a run that goes on until it is stopped
 
@@ -35,24 +43,43 @@ def tasks_done(state: TrainState, config: Config) -> int:
     return state.next_group - len(state.unfinished_groups)
 
 
+def is_sql(config: Config) -> bool:
+    return (config.agent.scorer or "").startswith("etude.recipes.sql.")
+
+
 def read_checked_tasks(config: Config, path: Path | list[Path]) -> list[Task]:
-    tasks = read_tasks(path)
+    tasks = open_tasks(path, config.data.images)
     require_fields(tasks, config.data.hidden, path)
+    if problem := find_password(tasks, path):
+        if is_sql(config):
+            raise DataError(problem)
+        logger.warning("%s", problem)  # the user's own code may rely on it
     return tasks
 
 
-def require_model_folder(path: str) -> None:
+def loading_images(run_episode: RunEpisode) -> RunEpisode:
+    """Reads a task's images as its episode starts."""
+
+    async def run(spec: EpisodeSpec) -> Episode:
+        if isinstance(spec.task, TaskWithImages):
+            spec = replace(spec, task=await asyncio.to_thread(load_images, spec.task))
+        return await run_episode(spec)
+
+    return run
+
+
+def require_model_folder(path: str, setting: str = "model.path") -> None:
     if Path(path).is_absolute() and not any(
         (Path(path) / n).is_file() for n in ("config.json", ADAPTER_CONFIG_FILE)
     ):
-        raise ConfigError(f"There is no model in {path}: it has no config.json. Correct model.path.")
+        raise ConfigError(f"There is no model in {path}: it has no config.json. Correct {setting}.")
 
 
 @dataclass(frozen=True)
 class Inputs:
     train: list[Task]
     val: list[Task]
-    demonstrations: list[list[Message]]
+    demonstrations: Demonstrations
     identity: Identity
     steps: int
     last_step_shortfall: int = 0  # the tasks that it lacks, because the last epoch ends within it
@@ -60,6 +87,8 @@ class Inputs:
     @classmethod
     def read(cls, config: Config) -> Self:
         require_model_folder(config.model.path)
+        if config.teacher and config.teacher.path:
+            require_model_folder(config.teacher.path, "teacher.path")
         train, train_source, steps = _read_training(config)
         identity = {
             "model.path": fingerprint_model(config.model.path),
@@ -78,13 +107,18 @@ class Inputs:
         # A folder has no revisions.
         if (revision := config.model.revision) != "main" and not Path(config.model.path).is_dir():
             identity["model.revision"] = Fingerprint(name=revision, fingerprint=revision)
-        val, demonstrations = [], []
+        val, demonstrations = [], Demonstrations()
         if config.data.val:
             val = read_checked_tasks(config, config.data.val)
             identity["data.val"] = fingerprint_rows(config.data.val, val)
-        if config.warm_start:
-            demonstrations = read_demonstrations(config.warm_start.data)
-            identity["warm_start.data"] = fingerprint_rows(config.warm_start.data, demonstrations)
+        if warm_start := config.warm_start:
+            demonstrations = read_demonstrations(
+                warm_start.data, warm_start.min_reward, val, config.train.roles
+            )
+            identity["warm_start.data"] = fingerprint_rows(warm_start.data, demonstrations.contents)
+            if demonstrations.has_episodes:
+                least = str(warm_start.min_reward)
+                identity["warm_start.min_reward"] = Fingerprint(name=least, fingerprint=least)
         return cls(train, val, demonstrations, identity, steps)
 
     def resumed_at(self, state: TrainState, config: Config) -> Self:

@@ -11,7 +11,7 @@ from etude.records import Group
 from etude.rollout.source import GroupSource
 from etude.runtime.runtime import Runtime
 from etude.training.advantages import AdvantageEstimator
-from etude.training.batching import make_train_batch, note_critic_advantages
+from etude.training.batching import calls_in_loss, make_train_batch, note_critic_advantages
 from etude.training.checkpointing import Checkpointer
 from etude.training.dynamic_sampling import StepGroups, collect_groups
 from etude.training.health import HealthMonitor
@@ -45,6 +45,7 @@ class Trainer:
             for step in range(self.checkpointer.state.step + 1, self.inputs.steps + 1):
                 groups = await self._collect_rollouts(step)
                 self.advantages.assign(groups.kept)
+                await self._ask_teacher(step, groups)
                 await uninterrupted(self._update(step, groups))
                 await self.runtime.sync_weights(step)
                 if step == self.inputs.steps or self.checkpointer.is_due(step):
@@ -61,6 +62,12 @@ class Trainer:
         groups = await collect_groups(sample_groups, self.advantages.has_zero_variance, train)
         self.checkpointer.raise_if_failed()
         return groups
+
+    async def _ask_teacher(self, step: int, groups: StepGroups) -> None:
+        """A local teacher runs in the learner."""
+        if teacher := self.runtime.remote_teacher:
+            self.runtime.status.activity = f"waiting for the teacher on step {step}"
+            await teacher.score([[call for e in group for call in calls_in_loss(e)] for group in groups.kept])
 
     async def _update(self, step: int, groups: StepGroups) -> None:
         runtime, steps = self.runtime, self.inputs.steps

@@ -88,6 +88,8 @@ class StepRecorder:
         self._started, self._before = self._started + step_s, now
         sample_s, learn_s = now.sample_s - before.sample_s, now.learn_s - before.learn_s
         save_s = now.save_s - before.save_s
+        decoded = now.tokens_decoded - before.tokens_decoded
+        passes = decoded - (now.drafts_accepted - before.drafts_accepted)
         return {
             "step_s": step_s,
             "sample_s": sample_s,
@@ -96,6 +98,7 @@ class StepRecorder:
             "save_s": save_s,
             "busy_share": min(1.0, (sample_s + learn_s) / step_s),
             "tokens_per_s": (now.tokens_sampled - before.tokens_sampled) / step_s,
+            "tokens_per_pass": decoded / passes if passes else None,
             "peak_memory_gib": now.peak_memory_bytes / 2**30,
         }
 
@@ -131,7 +134,8 @@ def as_line(row: dict[str, Any], steps: int, seconds_left: float | None) -> str:
     lost = "".join(f", {row[f'episodes_{o}']} {o}" for o in ("failed", "unscored") if row[f"episodes_{o}"])
     if row["episodes_without_calls"]:
         lost += f", {row['episodes_without_calls']} with no model call"
+    kl = "" if row.get("teacher_kl") is None else f", KL to the teacher {row['teacher_kl']:.3f}"
     return (
-        f"Step {row['step']}{of}: reward {reward}{lost}, {row['tokens_per_s']:,.0f} tokens/s, "
+        f"Step {row['step']}{of}: reward {reward}{lost}{kl}, {row['tokens_per_s']:,.0f} tokens/s, "
         f"{row['step_s']:.1f} s{left}"
     )

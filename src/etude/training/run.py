@@ -18,7 +18,7 @@ from etude.store.trackers import Trackers
 from etude.training.advantages import AdvantageEstimator
 from etude.training.checkpointing import Checkpointer
 from etude.training.health import HealthMonitor
-from etude.training.inputs import Inputs
+from etude.training.inputs import Inputs, loading_images
 from etude.training.loop import Trainer
 from etude.training.metrics import StepRecorder
 from etude.training.validation import Validator, is_validated
@@ -33,6 +33,7 @@ _MAY_HOLD_SECRETS: dict[str, Any] = {
     "agent": {"options", "command", "env_map"},
     "services": {"__all__": {"env", "url", "command"}},
     "sampler": {"urls"},
+    "teacher": {"url"},
 }
 
 
@@ -91,7 +92,7 @@ async def _resume(
             source = (
                 make_source(state, runtime.gateway, functools.partial(setattr, runtime.status, "activity"))
                 if make_source
-                else TaskRollouts(config, inputs.train, state, runtime.run_episode)
+                else TaskRollouts(config, inputs.train, state, loading_images(runtime.run_episode))
             )
             checkpointer = Checkpointer(runtime, folder, state, source.release)
             recorder = StepRecorder(runtime, folder, trackers, state.step, inputs.steps)
@@ -106,5 +107,5 @@ async def _resume(
 
 
 def _is_finished(state: TrainState, inputs: Inputs, folder: RunFolder) -> bool:
-    trained = state.step >= inputs.steps and (state.warm_started or not inputs.demonstrations)
+    trained = state.step >= inputs.steps and (state.warm_started or not inputs.demonstrations.kept)
     return trained and (not inputs.val or is_validated(state, folder.validations()))

@@ -13,7 +13,7 @@ from etude.runtime.runtime import Runtime
 from etude.store.checkpoints import TrainState
 from etude.store.validations import Validation, conditions_in, rank_scores
 from etude.training.checkpointing import Checkpointer
-from etude.training.inputs import Inputs
+from etude.training.inputs import Inputs, loading_images
 from etude.training.metrics import StepRecorder
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ async def run_validation(
         for sample in range(samples or settings.samples)
     ]
     runtime.status.activity = f"validating on {len(chosen)} tasks"
-    episodes: list[Episode] = await run_together(map(runtime.run_episode, specs))
+    episodes: list[Episode] = await run_together(map(loading_images(runtime.run_episode), specs))
     wrong = _wrong_reward(config, episodes)
     for episode in episodes:
         episode.step, episode.stage = step, stage

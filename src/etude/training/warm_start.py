@@ -6,11 +6,13 @@ import math
 from dataclasses import replace
 
 from etude.config.train import WarmStartSettings
+from etude.data.demonstrations import Demonstration, Demonstrations, describe_counts
 from etude.data.tasks import ShuffledIndices
 from etude.errors import DataError
 from etude.learner.batch import Example, MiniBatch, OptimizerSettings, TrainBatch
+from etude.model.image_processor import TextOnlyModel
 from etude.processes.concurrency import uninterrupted
-from etude.records import Message, derive_seed
+from etude.records import derive_seed
 from etude.runtime.runtime import Runtime
 from etude.store.checkpoints import TrainState
 from etude.training.batching import rate_factor
@@ -19,6 +21,7 @@ from etude.training.health import HealthMonitor
 from etude.training.inputs import Inputs, rows_left
 from etude.training.metrics import StepRecorder
 from etude.training.validation import Validator
+from etude.trie import Trie, token_array
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +54,9 @@ async def warm_start(
     batches = await asyncio.to_thread(
         SftBatches, runtime, runtime.config.warm_start, inputs.demonstrations, checkpointer.state
     )
+    logger.info("The warm start has %s.", batches.describe())
+    if inputs.demonstrations.warning:
+        logger.warning(inputs.demonstrations.warning)
     if not checkpointer.state.warm_start_step:
         await validator.validate_if_due()
     for step in range(checkpointer.state.warm_start_step + 1, batches.steps + 1):
@@ -69,18 +75,25 @@ class SftBatches:
         self,
         runtime: Runtime,
         settings: WarmStartSettings,
-        demonstrations: list[list[Message]],
+        demonstrations: Demonstrations,
         resumed: TrainState | None = None,
     ) -> None:
         """Tokenizes every demonstration, so that a bad one is found before the first step."""
-        self._first_step = resumed.warm_start_step if resumed else 0
-        self._done = (resumed and resumed.demonstrations_done) or self._first_step * settings.batch_size
-        left = rows_left(settings.epochs, len(demonstrations), self._done)
-        self.steps = settings.steps or self._first_step + math.ceil(left / settings.batch_size)
         self._runtime = runtime
         self._settings = settings
-        self._order = ShuffledIndices(len(demonstrations), derive_seed(runtime.config.seed, "demonstrations"))
-        self._examples = [self._encode(number, messages) for number, messages in enumerate(demonstrations, 1)]
+        self._left_out = demonstrations.left_out.copy()
+        self._examples = [examples for each in demonstrations.kept if (examples := self._encode(each))]
+        if not self._examples:
+            raise DataError(f"warm_start.data has nothing that this model can learn. {self.describe()}.")
+        self._first_step = resumed.warm_start_step if resumed else 0
+        self._done = (resumed and resumed.demonstrations_done) or self._first_step * settings.batch_size
+        left = rows_left(settings.epochs, len(self._examples), self._done)
+        self.steps = settings.steps or self._first_step + math.ceil(left / settings.batch_size)
+        self._order = ShuffledIndices(len(self._examples), derive_seed(runtime.config.seed, "demonstrations"))
+
+    def describe(self) -> str:
+        text = f"{len(self._examples):,} demonstrations with {sum(map(len, self._examples)):,} turns to learn"
+        return f"{text}. Left out: {counts}" if (counts := describe_counts(self._left_out)) else text
 
     def done_after(self, step: int) -> int:
         return self._done + (step - self._first_step) * self._settings.batch_size
@@ -93,15 +106,33 @@ class SftBatches:
         lr = settings.lr * rate_factor(settings.lr_schedule, settings.warmup_steps, step, self.steps)
         return TrainBatch([mini_batch], OptimizerSettings(lr, train.max_grad_norm, train.weight_decay))
 
-    def _encode(self, number: int, messages: list[Message]) -> list[Example]:
-        where = f"{self._settings.data}, demonstration {number}"
-        try:
-            examples = [Example(*turn) for turn in self._runtime.tokenizer.encode_demonstration(messages)]
-        except DataError as error:
-            raise DataError(f"{where}: {error}") from error
-        longest = max(len(example.prompt_ids) + len(example.completion_ids) for example in examples)
-        if longest > (limit := self._runtime.workers.max_context):
-            raise DataError(
-                f"{where}, has {longest} tokens, past the context of {limit}. Shorten or remove it."
-            )
+    def _encode(self, demonstration: Demonstration) -> list[Example]:
+        """A row can be corrected, so it is refused. A recorded call cannot, so it is left out and counted."""
+        examples, limit = [], self._runtime.workers.max_context
+        prompts, tokenizer = Trie(token_array()), self._runtime.tokenizer
+        for turn in demonstration.turns:
+            try:
+                prompt_ids, reply_ids, images = tokenizer.encode_turn(turn, demonstration.is_episode)
+            except TextOnlyModel:
+                self._left_out["turns with images, which this model cannot see"] += 1
+                continue
+            except DataError as error:
+                if not demonstration.is_episode:
+                    raise DataError(f"{demonstration.place}: {error}") from error
+                self._left_out[f"calls that this model cannot write ({error})"] += 1
+                continue
+            length = len(prompt_ids) + len(reply_ids)
+            if length > limit and not demonstration.is_episode:
+                raise DataError(
+                    f"{demonstration.place}: it has {length} tokens, past the context of {limit}. "
+                    "Shorten or remove it."
+                )
+            if length > limit:
+                self._left_out[f"calls past the context of {limit} tokens"] += 1
+            elif not reply_ids:
+                self._left_out["calls that were cut off before their answer"] += 1
+            else:
+                examples.append(
+                    Example(prompts.add(prompt_ids), reply_ids, weight=turn.weight, images=images)
+                )
         return examples

@@ -6,6 +6,7 @@ import ipaddress
 import os
 import random
 import re
+import shutil
 import signal
 import socket
 import statistics
@@ -143,6 +144,25 @@ async def test_the_policy_does_not_pay_for_a_silent_node(cluster, project, model
         episode = await (await silence_an_episode())  # for longer than its deadline
         assert (episode.outcome, episode.attempts) == ("scored", 2)
         assert placement.worker_capacity().cores == 3
+
+
+@async_test
+async def test_an_agent_and_its_scorer_on_two_nodes_share_a_workspace(cluster, project, model_dir):
+    nodes = [cluster.add_node(1), cluster.add_node(1)]
+    shutil.copytree(TESTS / "rollout" / "programs", project.folder, dirs_exist_ok=True)
+    settings = ["agent.function=files.py:solve", "agent.scorer=files.py:score", "workspace.sandbox=true"]
+    config = configure(cluster, project, *settings, "cluster.agent_cpus=2")
+    gateway = Gateway(SamplerBackend(ScriptedSampler([2, 3]), ChatTokenizer.load(str(model_dir), {})), 9)
+    async with placed(config, with_model=False) as placement, contextlib.AsyncExitStack() as stack:
+        runner = EpisodeRunner(config, project.run.logs, placement.launch_worker, placement.worker_capacity)
+        for part in (gateway, runner):
+            stack.push_async_callback(part.stop)
+            await part.start()
+        assert [len(find_processes(cluster.raylet(node), "etude.rollout.worker")) for node in nodes] == [1, 1]
+        task = {"commands": ["pwd; touch file"], "check": "test -f file"}
+        episode = await runner.run(EpisodeSpec("episode", "group", "train", task, 0, 1.0, 16), gateway)
+    folder = Path(episode.answer[0][0].strip())
+    assert episode.reward == 1 and folder.is_relative_to(project.run.path) and not folder.parent.exists()
 
 
 @async_test

@@ -1,6 +1,7 @@
 import contextlib
 import http.server
 import json
+import re
 import sqlite3
 import threading
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from support.commands import documented, invoke, succeed
 from support.projects import write_rows
 
+from etude import read_tasks
 from etude.recipes.sql.report import one_line
 
 # The question, its database and gold query, and the model's replies. None is a refusal.
@@ -23,14 +25,27 @@ CASES = [
 
 
 class Endpoint(http.server.BaseHTTPRequestHandler):
+    def reply(self, prompt):
+        return next(replies for question, *_, replies in CASES if question in prompt)["Query:" in prompt]
+
     def do_POST(self):
         prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]["content"]
-        reply = next(replies for question, *_, replies in CASES if question in prompt)["Query:" in prompt]
+        reply = self.reply(prompt)
         answer = {"choices": [{"message": {"content": reply}, "finish_reason": "stop"}]}
         refusal = {"error": {"message": "the context length is exceeded"}}
         self.send_response(400 if reply is None else 200)
         self.end_headers()
         self.wfile.write(json.dumps(refusal if reply is None else answer).encode())
+
+
+@contextlib.contextmanager
+def serving(handler):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield ["--model", "m", "--endpoint", f"http://127.0.0.1:{server.server_port}/v1"]
+        finally:
+            server.shutdown()
 
 
 def test_accuracy_by_database_and_turn_and_the_official_files(tmp_path, monkeypatch):
@@ -45,14 +60,8 @@ def test_accuracy_by_database_and_turn_and_the_official_files(tmp_path, monkeypa
         tmp_path / "my-sql" / "left_out.jsonl", [{"file": "dev.json", "reason": "database missing"}] * 2
     )
     command = [*documented("evaluation.md", "etude eval my-sql/config.toml"), "agent.workers=1"]
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Endpoint) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            done = succeed(
-                *command, "--model", "m", "--endpoint", f"http://127.0.0.1:{server.server_port}/v1"
-            )
-        finally:
-            server.shutdown()
+    with serving(Endpoint) as endpoint:
+        done = succeed(*command, *endpoint)
 
     def table(title):
         rows = done.stdout.partition(title)[2].partition("\n\n")[0].splitlines()[2:]
@@ -71,6 +80,40 @@ def test_accuracy_by_database_and_turn_and_the_official_files(tmp_path, monkeypa
         f"{' '.join(gold.split())}\t{name}" for _, name, gold, _ in CASES
     ]
     assert "already has predictions.sql" in str(invoke(*command).exception)
+
+
+def test_a_vote_by_birds_verdict_and_its_official_files(tmp_path, monkeypatch):
+    twice = "SELECT 1 UNION ALL SELECT 1"  # the same set of rows as the gold's
+    replies = {  # the greedy one, and then the samples
+        "simple": ["SELECT 9", twice, "SELECT 9", twice],
+        "moderate": ["SELECT 9", "SELECT 1", "SELECT 8", "SELECT 4 + 4"],
+        "challenging": ["SELECT 9", "SELECT x", "SELECT x", "SELECT 1"],
+    }
+
+    class Sampler(Endpoint):
+        def reply(self, prompt):
+            return replies[prompt].pop(0)
+
+    monkeypatch.chdir(tmp_path)
+    succeed("init", "sql", ".")
+    task = {"db_id": "zoo", "database": "company.sqlite", "query": "SELECT 1"}
+    write_rows(tmp_path / "val.jsonl", [task | {"question": each, "difficulty": each} for each in replies])
+    settings = [
+        "agent.workers=1",
+        "agent.options.max_turns=1",
+        "agent.scorer=etude.recipes.sql.scorer:score_bird",
+    ]
+    assert "Give their number" in str(invoke("eval", "config.toml", "--vote").exception)
+    command = ["eval", "config.toml", "--samples", "3", "--vote"]
+    assert "SQL recipe's scorer" in str(invoke(*command, "agent.scorer=agent.py:solve").exception)
+    with serving(Sampler) as endpoint:
+        done = succeed(*command, *settings, *endpoint, "--predictions", "out")
+    assert re.search(r"majority vote, 3 samples at temperature 1 +66\.7% .* 3\n", done.stdout)
+    assert "Greedy accuracy by difficulty" in done.stdout
+    predicted = json.loads((tmp_path / "out/predictions.json").read_text())
+    assert [predicted["0"], predicted["2"]] == [f"{q}\t----- bird -----\tzoo" for q in (twice, "SELECT 1")]
+    assert (tmp_path / "out/gold.sql").read_text() == "SELECT 1\tzoo\n" * 3
+    assert read_tasks(tmp_path / "out/difficulty.jsonl") == [{"difficulty": each} for each in replies]
 
 
 @given(

@@ -6,6 +6,7 @@ const metric = (key, title, hint, format = asNumber) => ({ key, title, hint, for
 export const LEARNING_METRICS = [
   metric("entropy", "Entropy", "Nats a token. Near 0, it stops exploring"),
   metric("kl", "KL", "Distance from the reference model"),
+  metric("teacher_kl", "KL to the teacher", "Nats a sampled token"),
   metric("logprob_gap", "Log-probability gap", "Between the sampler and the learner"),
   metric("no_signal_share", "Groups with no signal", "None of their calls has an advantage", asShare),
   metric("reply_tokens_mean", "Reply length", "Mean tokens of a call"),
@@ -22,6 +23,7 @@ export const LEARNING_METRICS = [
 export const SPEED_METRICS = [
   metric("step_s", "Step time", "Validation is left out", asDuration),
   metric("tokens_per_s", "Tokens a second", "Sampled, over the whole step"),
+  metric("tokens_per_pass", "Tokens a pass", "Gained by one sequence; above 1 with speculation"),
   metric("busy_share", "Model busy", "Sampling or learning", asShare),
   metric("peak_memory_gib", "Peak memory", "GiB, of the model process"),
 ];

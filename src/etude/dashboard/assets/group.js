@@ -2,8 +2,8 @@
 import { advantageBadge, callCard } from "./call.js";
 import { isOn } from "./controls.js";
 import { el } from "./dom.js";
-import { asNumber, asText } from "./format.js";
-import { folded, labelled, sharedMessages } from "./messages.js";
+import { asNumber } from "./format.js";
+import { folded, labelled, sharedMessages, valueParts } from "./messages.js";
 
 function episodeColumn(episode, heading, shared) {
   const numbers = [...Object.entries(episode.scores ?? {}), ...Object.entries(episode.role_rewards ?? {})];
@@ -22,7 +22,7 @@ function episodeColumn(episode, heading, shared) {
       {},
       episode.advantage != null && el("p.facts", {}, advantageBadge(episode.advantage)),
       episode.error && labelled("error", "error", folded(episode.error)),
-      episode.answer != null && labelled("answer", "answer", folded(asText(episode.answer))),
+      episode.answer != null && labelled("answer", "answer", valueParts(episode.answer)),
       episode.dropped && el("p.facts", {}, `Not trained: ${episode.dropped}`),
       episode.attempts > 1 && el("p.facts", {}, `${episode.attempts} attempts`),
       numbers.length > 0 &&
@@ -46,7 +46,7 @@ function taskCard({ task, title }, about) {
       el(
         "dl",
         {},
-        fields.map(([name, value]) => [el("dt", {}, name), el("dd", {}, folded(asText(value)))]),
+        fields.map(([name, value]) => [el("dt", {}, name), el("dd", {}, valueParts(value))]),
       ),
   );
 }

@@ -1,6 +1,7 @@
-// Messages as text, and which of them a reader has already seen.
+// Messages as text and images, and which of them a reader has already seen.
 import { el, fill } from "./dom.js";
 import { asText, counted } from "./format.js";
+import { Picture, picturesIn, pictureView } from "./images.js";
 
 const FOLD = { lines: 12, characters: 900, head: 3, tail: 5 };
 
@@ -31,17 +32,23 @@ export const toolCall = (call) =>
     folded(asText(call?.function?.arguments ?? call ?? "")),
   );
 
-function contentText(content) {
-  return Array.isArray(content)
-    ? content.map((part) => asText(part?.text ?? part)).join("\n")
-    : asText(content ?? "");
+/** Any value of a task or an answer: its text, unless it is only images, and then its images. */
+export function valueParts(value) {
+  const pictures = picturesIn(value);
+  const isOnlyImages = pictures.length > 0 && [value].flat().every((item) => item instanceof Picture);
+  return [!isOnlyImages && folded(asText(value)), pictures.map(pictureView)];
+}
+
+function contentParts(content) {
+  if (!Array.isArray(content)) return valueParts(content ?? "");
+  return content.map((part) => valueParts(part?.text ?? part?.image_url?.url ?? part));
 }
 
 export function messageParts({ role, name, content, tool_calls }) {
-  const text = contentText(content);
   const label = role === "tool" ? `tool result ${asText(name ?? "")}` : asText(role ?? "prompt");
   return [
-    (text || !tool_calls?.length) && labelled(role === "tool" ? "tool" : "message", label, folded(text)),
+    (Boolean(content) || !tool_calls?.length) &&
+      labelled(role === "tool" ? "tool" : "message", label, contentParts(content)),
     (tool_calls ?? []).map(toolCall),
   ];
 }
@@ -58,13 +65,11 @@ export function sharedMessages(episodes) {
 
 /** How many of its first messages an earlier call already shows, as its prompt or its reply. */
 export function repeatedMessages(call, earlier) {
-  const lengths = earlier.map(({ messages, reply, tool_calls }) => {
-    const length = commonLength(messages, call.messages);
-    const next = length === messages.length && call.messages[length];
-    const replied =
-      next?.role === "assistant" &&
-      (next.content === reply || (tool_calls?.length && next.tool_calls?.length));
-    return replied ? length + 1 : length;
-  });
-  return Math.max(0, ...lengths);
+  const [, shared] = call.repeats.messages;
+  const next = call.messages[shared];
+  // Calls hold the same message object only where they agree on all that precedes it.
+  const repliedWithNext = ({ messages, reply, tool_calls }) =>
+    messages.at(-1) === call.messages[shared - 1] &&
+    (next.content === reply || (tool_calls?.length && next.tool_calls?.length));
+  return next?.role === "assistant" && earlier.some(repliedWithNext) ? shared + 1 : shared;
 }

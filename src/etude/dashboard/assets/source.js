@@ -1,4 +1,5 @@
 // Where data comes from: the server, or the report's own file. Both answer the same three questions.
+import { isImage, withPictures } from "./images.js";
 
 const SEARCHED = ["episode_id", "task", "answer", "error", "messages", "reply", "reasoning", "tool_calls"];
 
@@ -9,15 +10,30 @@ async function ask(route, query, signal) {
   return response.json();
 }
 
+/** A call arrives without the messages and tools that it repeats of an earlier one. */
+function withWholeCalls(episode) {
+  const calls = [];
+  for (const call of episode.calls) {
+    const [base, shared] = call.repeats.messages;
+    const messages = [...(calls[base]?.messages.slice(0, shared) ?? []), ...call.messages];
+    calls.push({ ...call, messages, tools: (calls[call.repeats.tools] ?? call).tools });
+  }
+  return { ...episode, calls };
+}
+
 const serverSource = {
   live: true,
   runs: (known) => ask("runs", { known: known.map((run) => run.version).join() }),
   episodes: (run, filter, signal) => ask("episodes", { run: run.name, ...filter }, signal),
-  group: (run, step, group, signal) => ask("group", { run: run.name, step, group }, signal),
+  async group(run, step, group, signal) {
+    const episodes = await ask("group", { run: run.name, step, group }, signal);
+    const locate = (name) => `api/image?${new URLSearchParams({ run: run.name, name })}`;
+    return withPictures(episodes, locate).map(withWholeCalls);
+  },
 };
 
 function holds(value, needle) {
-  if (typeof value === "string") return value.toLowerCase().includes(needle);
+  if (typeof value === "string") return !isImage(value) && value.toLowerCase().includes(needle);
   return (
     value != null && typeof value === "object" && Object.values(value).some((item) => holds(item, needle))
   );
@@ -43,8 +59,8 @@ function unpack(base64) {
   return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-function reportSource(packedRuns, packedEpisodes) {
-  let unpacked;
+function reportSource(packedRuns, packedEpisodes, packedImages) {
+  let unpacked, images;
   async function newestFirst(run) {
     unpacked ??= unpack(packedEpisodes);
     return (await unpacked)[run.index].sort((a, b) => b.number - a.number);
@@ -63,8 +79,12 @@ function reportSource(packedRuns, packedEpisodes) {
       }
       return { episodes, next: null };
     },
-    group: async (run, step, group) =>
-      (await newestFirst(run)).filter((e) => e.step === Number(step) && e.group_id === group).reverse(),
+    async group(run, step, group) {
+      const episodes = (await newestFirst(run)).filter((e) => e.step === Number(step) && e.group_id === group);
+      const held = await (images ??= unpack(packedImages));
+      const locate = (name) => held[name] && `data:image/${name.split(".")[1]};base64,${held[name]}`;
+      return withPictures(episodes.reverse(), locate).map(withWholeCalls);
+    },
   };
 }
 

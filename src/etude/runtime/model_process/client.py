@@ -12,7 +12,7 @@ from typing import Any, Self
 from etude.errors import RunError
 from etude.processes.channel import Channel
 from etude.processes.child import Launch, Process
-from etude.runtime.model_process.protocol import Command, Counters, ModelMessage, ProcessLost
+from etude.runtime.model_process.protocol import Command, Counters, ModelMessage, ProcessLost, RequestPacker
 from etude.sampler.protocol import Grammar, SampledTokens, SampleRequest
 
 # The longest silence allowed, by the work that is owed. Loading may include a download.
@@ -40,6 +40,7 @@ class ModelClient:
         self._owed: dict[int, tuple[str, asyncio.Queue[Any]]] = {}
         self._silent_s = 0
         self._has_vocabulary = False
+        self._packer = RequestPacker()
         # Is set once the process can no longer be used.
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch_silence())]
@@ -63,7 +64,7 @@ class ModelClient:
         if request.grammar and self._has_vocabulary:  # which is megabytes long
             request = dataclasses.replace(request, grammar=Grammar(request.grammar.lark, None))
         self._has_vocabulary |= bool(request.grammar)
-        with self._command("sample", request) as (command_id, answers):
+        with self._command("sample", self._packer.pack(request)) as (command_id, answers):
             finished = False
             try:
                 while not finished:
@@ -76,6 +77,8 @@ class ModelClient:
 
     def call(self, method: str, *arguments: Any) -> asyncio.Task[Any]:
         """A method of `server.Server`. It is sent before this returns, so commands keep their order."""
+        if method == "learn":  # most episodes are over
+            self._packer.forget()
         owing = contextlib.ExitStack()
         _, answers = owing.enter_context(self._command(method, *arguments))
         task = asyncio.create_task(self._answer(answers))

@@ -1,7 +1,7 @@
 """Builds the sampler and the learner, which share the weights on one device, or refuses what cannot fit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ from etude.learner.learner import Learner
 from etude.learner.micro_batch import choose_micro_batch_limits
 from etude.learner.network import Network, PassContext, TrainedNetwork
 from etude.learner.process_group import ProcessGroup
+from etude.learner.teacher import LocalTeacher
 from etude.model import lora
 from etude.model.decoder import Decoder
 from etude.model.device import choose_device, compute_dtype, free_memory
@@ -24,7 +25,7 @@ from etude.records import ModelInfo
 from etude.rollout.worker.loading import load_function
 from etude.runtime.model_process.protocol import LoadRequest
 from etude.runtime.model_process.snapshot import Snapshot
-from etude.runtime.model_process.trial import ModelPath, choose_path
+from etude.runtime.model_process.trial import ModelPath, add_image_encoder, choose_path
 from etude.sampler.embedded.base import EmbeddedSampler
 from etude.store.layout import WEIGHTS_FILE
 
@@ -77,14 +78,22 @@ class _Loader:
         policy = place(model, self._device, self._dtype, request.trainable and not self._sharded)
         context = self._context_length(policy)
         warnings = fix_rope_scaling(model, context)
-        path = choose_path(model, try_kernels=self._dtype == torch.bfloat16)
+        path = choose_path(model, try_kernels=self._dtype == torch.bfloat16, speculate=request.speculate)
+        if request.speculate is True and path.why_no_speculation:
+            raise ConfigError(
+                f'sampling.speculate is true, but {path.why_no_speculation}. Set it to "auto" or false.'
+            )
         decoder, warnings = path.decoder, warnings + path.warnings
+        add_image_encoder(decoder, request.image_processor())
         whole = Network(policy, decoder, self._context)
 
         learner, checkpoint_bytes = None, 0
         if request.trainable:
             learner = self._learner(self._trained(twin, decoder) if twin else None, whole, decoder)
             checkpoint_bytes = self._restore(learner, request.checkpoint, with_weights=not is_whole)
+            if request.teacher_path:  # last, so that its passes are sized by the memory that is left
+                teacher = self._teacher(request.teacher_path, policy, context, warnings)
+                learner = replace(learner, teacher=teacher)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # loading leaves gaps between the weights
             require_room_to_save(checkpoint_bytes, self._context.process_group.size, request.ranks_on_machine)
@@ -104,6 +113,7 @@ class _Loader:
             tuple(_end_ids(model)),
             path.reason,
             describe_trained(model) if request.trainable else "",
+            why_no_speculation=path.why_no_speculation,
         )
         parts = Parts(whole, sampler, learner, info)
         parts.refresh_sampler()
@@ -155,6 +165,32 @@ class _Loader:
         if is_plugged_in(request.train.loss):
             custom_loss = load_function(request.train.loss, "train.loss")
         return Learner(actor, context.process_group, reference, critic, custom_loss)
+
+    def _teacher(self, path: str, student: Policy, context: int, warnings: list[str]) -> LocalTeacher:
+        try:
+            dtype = torch.float32 if self._dtype == torch.float32 else "auto"
+            model = load_model(path, dtype, trust_remote_code=self._request.trust_remote_code)
+            require_room_for(model.requires_grad_(False), self._device, self._dtype, 1)
+            policy = place(model, self._device, self._dtype, trainable=False)
+            notes = fix_rope_scaling(model, context)
+            model.get_input_embeddings().requires_grad_(True)  # to try its prefix tree, and to measure it
+            chosen = choose_path(model, try_kernels=self._dtype == torch.bfloat16)
+        except (ConfigError, RunError) as error:
+            cause = str(error).replace("model.path", "teacher.path")
+            raise type(error)(f"The teacher {path} cannot be used. {cause}") from error
+        if policy.context_limit and policy.context_limit < context:
+            raise ConfigError(
+                f"The teacher {path} reads {policy.context_limit} tokens, and a call may have {context}. "
+                f"Set model.max_context to {policy.context_limit} or less."
+            )
+        warnings += [f"The teacher: {warning}" for warning in notes + chosen.warnings]
+        # Sized as if it had a backward pass, which leaves a wide margin.
+        limits = choose_micro_batch_limits(model, chosen.decoder, self._request.train.micro_batch_tokens)
+        model.requires_grad_(False)
+        own = replace(self._request, path=path, checkpoint=None, revision="main")
+        add_image_encoder(chosen.decoder, own.image_processor())
+        network = Network(policy, chosen.decoder, replace(self._context, limits=limits))
+        return LocalTeacher(network, student.vocab_size)
 
     @staticmethod
     def _restore(learner: Learner, checkpoint: Path | None, with_weights: bool) -> int:

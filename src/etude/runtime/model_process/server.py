@@ -34,6 +34,7 @@ from etude.runtime.model_process.protocol import (
     LoadRequest,
     ModelMessage,
     Rendezvous,
+    RequestUnpacker,
 )
 from etude.runtime.model_process.snapshot import Snapshot
 from etude.sampler.protocol import SampledTokens
@@ -50,6 +51,7 @@ class ModelServer:
         self._channel = channel
         self._counters = Counters()
         self._last_update = 0.0
+        self._requests = RequestUnpacker()
         self._writer = ThreadPoolExecutor(1)
         self._store: Any = None  # where the ranks meet, if this is the first
         self._save_groups: list[Any] = []  # a save's collectives run beside the learner's
@@ -65,6 +67,8 @@ class ModelServer:
             tokens = sampler.step()
             self._counters.sample_s += time.monotonic() - started
             self._counters.tokens_sampled = sampler.tokens_sampled
+            self._counters.tokens_decoded = sampler.tokens_decoded
+            self._counters.drafts_accepted = sampler.drafts_accepted
             self._send_progress(tokens)
 
     def open_store(self, host: str) -> int:
@@ -131,7 +135,7 @@ class ModelServer:
 
     def _handle(self, command: Command) -> None:
         if command.method == "sample":
-            self._parts.sampler.add(command.id, *command.arguments)
+            self._parts.sampler.add(command.id, self._requests.unpack(*command.arguments))
         elif command.method == "cancel":
             self._parts.sampler.cancel(command.id)
         elif isinstance(result := getattr(self, command.method)(*command.arguments), Future):

@@ -6,6 +6,7 @@ import logging
 import random
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -13,16 +14,21 @@ from etude.errors import ConfigError
 from etude.learner.batch import Example
 from etude.learner.heads import LogprobHead
 from etude.learner.micro_batch import MicroBatchLimits
+from etude.learner.packing import pack_trees
 from etude.learner.passes import tree_pass
-from etude.learner.tree import pack_trees
+from etude.learner.paths import sorted_paths
 from etude.model.architecture import Architecture
 from etude.model.decoder import Decoder
-from etude.model.policy import Model
+from etude.model.image_encoder import ImageEncoder
+from etude.model.image_processor import ImageProcessor
+from etude.model.policy import Model, last_logits_only
 from etude.model.tracing import NoFastPath, trace
+from etude.records import PromptImage
 from etude.sampler.embedded.base import EmbeddedSampler
 from etude.sampler.embedded.paged import PagedSampler, choose_limits
 from etude.sampler.embedded.plain import PlainSampler
 from etude.sampler.embedded.scheduler import SchedulerLimits
+from etude.sampler.embedded.widths import NO_DRAFTS, WIDTHS
 from etude.sampler.protocol import SampleRequest
 
 logger = logging.getLogger(__name__)
@@ -40,8 +46,16 @@ class ModelPath:
     make_sampler: Callable[[Collection[int], int], EmbeddedSampler]  # from the end tokens and the context
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def why_no_speculation(self) -> str:
+        if self.decoder is None:
+            return "the model takes the plain path"
+        return (
+            "a recurrent layer cannot take back a wrong guess" if self.decoder.architecture.recurrent else ""
+        )
 
-def choose_path(model: Model, try_kernels: bool) -> ModelPath:
+
+def choose_path(model: Model, try_kernels: bool, speculate: bool | str = False) -> ModelPath:
     warnings: list[str] = []
     try:
         architecture = trace(model)
@@ -51,7 +65,7 @@ def choose_path(model: Model, try_kernels: bool) -> ModelPath:
         return _plain_path(model, try_kernels, f"its layers cannot run on a flat batch ({_cause(error)})")
     for use_kernels in [True, False] if try_kernels else [False]:
         try:
-            return replace(_fast_path(model, architecture, use_kernels), warnings=warnings)
+            return replace(_fast_path(model, architecture, use_kernels, speculate), warnings=warnings)
         except Exception as error:
             cause = _cause(error)
             warnings.append(
@@ -62,7 +76,32 @@ def choose_path(model: Model, try_kernels: bool) -> ModelPath:
     return _plain_path(model, try_kernels, f"the fast path failed its trial ({cause})")
 
 
-def _fast_path(model: Model, architecture: Architecture, use_kernels: bool) -> ModelPath:
+def add_image_encoder(decoder: Decoder | None, processor: ImageProcessor) -> None:
+    """Its trial waits for the first image, since most runs of a model with a vision tower have none."""
+    if decoder:
+        decoder.image_encoder = ImageEncoder(decoder.model, processor, functools.partial(_try_image, decoder))
+
+
+def _try_image(decoder: Decoder, image: PromptImage, inputs: Any) -> None:
+    """Scores the text that follows an image."""
+    model, ids = decoder.model, inputs["input_ids"][0].tolist()
+    example = Example(ids[: image.stop + 1], ids[image.stop + 1 :], images=(image,))
+    count = len(example.completion_ids)
+    logits = model(**inputs, use_cache=False, **last_logits_only(model, count + 1)).logits[0, -count - 1 : -1]
+    expected = logits.float().log_softmax(1)[range(count), example.completion_ids]
+    (tree,) = pack_trees(sorted_paths([example]), len(ids))
+    tree_pass(
+        decoder,
+        MicroBatchLimits(),
+        tree,
+        LogprobHead(),
+        lambda _, read: _require_close(read[:, 0], expected, model),
+    )
+
+
+def _fast_path(
+    model: Model, architecture: Architecture, use_kernels: bool, speculate: bool | str
+) -> ModelPath:
     """Samples a few tokens and scores them. This also compiles every kernel, so none can fail later."""
     if use_kernels:
         from etude.model.fused import kernel_decoder
@@ -81,7 +120,7 @@ def _fast_path(model: Model, architecture: Architecture, use_kernels: bool) -> M
         return read[:, 0].sum() if read.requires_grad else None
 
     if any(parameter.requires_grad for parameter in model.parameters()):
-        (tree,) = pack_trees(examples, 4 * _CONTEXT)
+        (tree,) = pack_trees(sorted_paths(examples), 4 * _CONTEXT)
         with torch.set_grad_enabled(use_kernels):
             if (
                 loss := tree_pass(decoder, MicroBatchLimits(), tree, LogprobHead(), compare, True)
@@ -95,7 +134,8 @@ def _fast_path(model: Model, architecture: Architecture, use_kernels: bool) -> M
         reason += f"; the sampler's routing {'is' if architecture.replays_routing else 'cannot be'} replayed"
 
     def make_sampler(end_ids: Collection[int], context: int) -> EmbeddedSampler:
-        return PagedSampler(decoder, end_ids, context, choose_limits(decoder, context))
+        widths = NO_DRAFTS if architecture.recurrent else WIDTHS[speculate]
+        return PagedSampler(decoder, end_ids, context, choose_limits(decoder, context), widths)
 
     return ModelPath(name, reason, decoder, make_sampler)
 
@@ -162,7 +202,7 @@ def _own_logprobs(model: Model, examples: list[Example]) -> torch.Tensor:
         logprobs: torch.Tensor = logits[0, -len(reply) :].float().log_softmax(1)
         return logprobs[range(len(reply)), reply]
 
-    return torch.cat([of_reply(example.prompt_ids, example.completion_ids) for example in examples])
+    return torch.cat([of_reply(example.prompt_ids[:], example.completion_ids) for example in examples])
 
 
 def _require_close(logprobs: torch.Tensor, expected: torch.Tensor, model: Model) -> None:

@@ -36,8 +36,11 @@ class RayPlacement:
             required = NodeRequirements(config.run_dir, config.run_dir / LOGS_DIR, paths, source_digest())
             return ReservationSpec(self._connection, required, env)
 
-        model = Path(config.model.path)
-        rank_spec = spec_for({"model.path": model} if model.is_absolute() and model.exists() else {})
+        models = {"model.path": config.model.path, "teacher.path": config.teacher and config.teacher.path}
+        paths = {setting: Path(name) for setting, name in models.items() if name}
+        rank_spec = spec_for(
+            {key: path for key, path in paths.items() if path.is_absolute() and path.exists()}
+        )
         self._rank_nodes = RankNodes(config, rank_spec) if with_model else None
         self._agent_nodes: AgentNodes | None = None
         if service := _local_service(config):

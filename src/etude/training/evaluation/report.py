@@ -11,7 +11,7 @@ from etude.training.evaluation.rounds import ByTask, Round, task_index
 
 @dataclass(frozen=True)
 class Figure:
-    name: str  # accuracy, mean reward or pass@k
+    name: str  # accuracy, mean reward, pass@k or majority vote
     estimate: Estimate
     comparison: Comparison | None
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from etude.data.images import name_image, replace_data_urls
 from etude.records import Episode
 from etude.training.evaluation.estimates import pass_at_k
 
@@ -79,6 +80,7 @@ def _group(episodes: Iterable[Episode], value_of: Callable[[Episode], object]) -
 def _label(value: object) -> str:
     if value is None:
         return NO_VALUE
+    value = replace_data_urls(value, name_image)
     if isinstance(value, str):
         return value
     whole = isinstance(value, float) and value.is_integer()

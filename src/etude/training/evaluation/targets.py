@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from etude.config import Config
+from etude.data.image_files import load_images
 from etude.errors import ConfigError
 from etude.gateway import EndpointBackend
 from etude.records import Evaluation, Task
@@ -53,6 +54,8 @@ class EvalTarget:
                 version=self.state.step,
                 revision=self.revision,
                 trust_remote_code=settings.trust_remote_code,
+                speculate=runtime.config.sampling.speculate,
+                image_kwargs=settings.image_kwargs,
             )
         )
         return await runtime.supervise(work())
@@ -148,7 +151,7 @@ def _read_recorded(config: Config, tasks: list[Task], folder: RunFolder, validat
     stored = folder.episodes.read(validation.step, "val")
     episodes = [episode for episode in stored if episode.stage == validation.stage]
     known, temperature = dict(enumerate(tasks)), config.validation.temperature
-    same_tasks = all(known.get(task_index(episode)) == episode.task for episode in episodes)
+    same_tasks = all(load_images(known.get(task_index(episode))) == episode.task for episode in episodes)
     temperatures = {call.temperature for episode in episodes for call in episode.calls}
     if not same_tasks or temperatures != {temperature}:
         raise ConfigError(
