@@ -24,7 +24,7 @@ def block(page, language):
     return re.search(rf"```{language}\n(.*?)```", read(page), re.DOTALL)[1]
 
 
-@pytest.mark.parametrize(("page", "options"), [("tools", tools.Options), ("gym", gym.Options)])
+@pytest.mark.parametrize(("page", "options"), [("tools", tools.ToolsOptions), ("gym", gym.GymOptions)])
 def test_each_option_is_listed(page, options):
     section = read(page).partition("## Options")[2].partition("\n## ")[0]
     assert re.findall(r"^\| `(\w+)`", section, re.MULTILINE) == list(options.model_fields)

@@ -15,6 +15,8 @@ _RECIPES = {
     "sql": "etude.recipes.sql.project",
     "tools": "etude.recipes.tools.project",
     "gym": "etude.recipes.gym.project",
+    "math": "etude.recipes.math.project",
+    "code": "etude.recipes.code.project",
 }
 
 
@@ -37,18 +39,32 @@ def demo(
 def init(
     names: Annotated[
         list[str],
-        typer.Argument(metavar="[RECIPE] DIR", help="RECIPE is basic (default), sql, tools or gym."),
+        typer.Argument(
+            metavar="[RECIPE] DIR", help="RECIPE is basic (default), sql, tools, gym, math or code."
+        ),
     ],
     preset: Annotated[str | None, typer.Option(help="sql: fast (default), qwen, llama or smol.")] = None,
     spider: Annotated[Path | None, typer.Option(help="sql: a folder with Spider's data.")] = None,
-    database: Annotated[Path | None, typer.Option(help="sql: your own SQLite file.")] = None,
+    bird: Annotated[Path | None, typer.Option(help="sql: a folder with BIRD's data.")] = None,
+    database: Annotated[
+        str | None, typer.Option(help="sql: a SQLite or DuckDB file, or a PostgreSQL URL.")
+    ] = None,
     questions: Annotated[Path | None, typer.Option(help="sql: its questions, with their queries.")] = None,
+    gsm8k: Annotated[Path | None, typer.Option(help="math: a folder with GSM8K's data.")] = None,
+    queries: Annotated[
+        Path | None, typer.Option(metavar="LOG", help="sql: in place of --questions, only queries.")
+    ] = None,
+    writer: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL_OR_URL", help="sql: writes their questions. A URL may end in #MODEL."),
+    ] = None,
     from_verl: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Convert verl's YAML or launch script.")
     ] = None,
 ) -> None:
     """Write a working config, agent and sample tasks."""
-    options = {"preset": preset, "spider": spider, "database": database, "questions": questions}
+    sources = {"spider": spider, "bird": bird, "gsm8k": gsm8k, "database": database, "questions": questions}
+    options = {"preset": preset, **sources, "queries": queries, "writer": writer}
     given = {name: value for name, value in options.items() if value is not None}
     if from_verl is None:
         create_project(names, given)
@@ -60,16 +76,22 @@ def init(
         say(convert(from_verl, Path(names[0])))
 
 
-def create_project(names: list[str], sql_options: dict[str, Any]) -> None:
+def create_project(names: list[str], options: dict[str, Any]) -> None:
     if len(names) == 1 and names[0] in _RECIPES:
         raise etude.ConfigError(f"Name a folder too: etude init {names[0]} DIR")
     recipe, folder = " ".join(names[:-1]) or "basic", Path(names[-1])
     if recipe not in _RECIPES:
         raise etude.ConfigError(f"There is no recipe {recipe!r}. Choose one of: {', '.join(_RECIPES)}.")
-    if sql_options and recipe != "sql":
-        raise etude.ConfigError(f"--{next(iter(sql_options))} belongs to the SQL recipe: etude init sql DIR")
+    for name in options:
+        owner, title = ("math", "math") if name == "gsm8k" else ("sql", "SQL")
+        if recipe != owner:
+            raise etude.ConfigError(f"--{name} belongs to the {title} recipe: etude init {owner} DIR")
     require_extra(recipe)
-    say(importlib.import_module(_RECIPES[recipe]).create_project(folder, **sql_options))
+    if options.keys() & {"queries", "writer"}:
+        from etude.cli.sql.writing import open_log
+
+        options["log"] = open_log(options.pop("queries", None), options.pop("writer", None))
+    say(importlib.import_module(_RECIPES[recipe]).create_project(folder, **options))
     say(f"Next: etude train {shlex.quote(str(folder / 'config.toml'))}")
 
 

@@ -79,7 +79,7 @@ def infer(
     known: dict[str, Any] = {"path": target.model}
     if target.hold:  # it was trained with these prompts. Nothing else is read, as it could name code to run
         trained_with = (RunFolder(Path(model)).description() or {})["config"]["model"]
-        known["chat_template_kwargs"] = trained_with.get("chat_template_kwargs", {})
+        known |= {name: trained_with.get(name, {}) for name in ("chat_template_kwargs", "image_kwargs")}
     settings = load_as(InferenceConfig, {"model": known}, overrides or [])
     with bind(host, port) as listening, temporary_logs("etude-infer-") as log_dir, reporting(log_dir):
         _announce(listening)

@@ -16,6 +16,10 @@ class CallRefused(EtudeError):
     """The gateway answered with an error."""
 
 
+class ImageRefused(CallRefused):
+    """An image is broken or too large."""
+
+
 class ContextFull(CallRefused):
     """The conversation leaves no room for a reply."""
 
@@ -42,9 +46,8 @@ class Chat:
         async with self._http.post(self._url, json=request) as response:
             body = await response.json()
         if error := body.get("error"):
-            raise (ContextFull if error["code"] == "context_length_exceeded" else CallRefused)(
-                error["message"]
-            )
+            kinds = {"context_length_exceeded": ContextFull, "invalid_image": ImageRefused}
+            raise kinds.get(error["code"], CallRefused)(error["message"])
         message = body["choices"][0]["message"]
         text, reasoning = message["content"] or "", message.get("reasoning_content", "")
         return Reply(body["id"], text, reasoning, message.get("tool_calls", []))

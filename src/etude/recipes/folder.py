@@ -24,11 +24,13 @@ def as_json_lines(rows: Iterable[object]) -> str:
 
 def write_project(folder: Path, files: Mapping[str, str]) -> str:
     write_new_files(folder, {name: text.encode() for name, text in files.items()})
-    return f"Wrote {', '.join(files)} to {folder}."
+    top_level = dict.fromkeys("".join(name.partition("/")[:2]) for name in files)
+    return f"Wrote {', '.join(top_level)} to {folder}."
 
 
 def refuse_existing(folder: Path, names: Iterable[str]) -> None:
-    if taken := [name for name in names if os.path.lexists(folder / name)]:
+    top_level = dict.fromkeys(name.partition("/")[0] for name in names)
+    if taken := [name for name in top_level if os.path.lexists(folder / name)]:
         raise ConfigError(
             f"{folder} already has {', '.join(taken)}. Choose another folder, or move them away."
         )
@@ -38,7 +40,7 @@ def write_new_files(folder: Path, files: Mapping[str, bytes]) -> None:
     refuse_existing(folder, files)
     try:
         with contextlib.ExitStack() as undo:
-            for directory in reversed([folder, *folder.parents]):
+            for directory in sorted({parent for name in files for parent in (folder / name).parents}):
                 if not directory.is_dir():
                     directory.mkdir()
                     undo.callback(directory.rmdir)

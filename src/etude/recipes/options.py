@@ -12,10 +12,10 @@ class RecipeOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
-Options = TypeVar("Options", bound=BaseModel)
+T = TypeVar("T", bound=BaseModel)
 
 
-def parse_options(kind: type[Options], table: Mapping[str, Any], agent: str) -> Options:
+def parse_options(kind: type[T], table: Mapping[str, Any], agent: str) -> T:
     try:
         return kind.model_validate(table)
     except ValidationError as error:

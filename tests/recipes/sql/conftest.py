@@ -2,8 +2,10 @@ import asyncio
 import contextlib
 import sqlite3
 
+import duckdb
 import pytest
 from aiohttp import web
+from support import postgresql
 from support.spider import unpack_spider
 
 from etude import LLM
@@ -14,6 +16,53 @@ CREATE TABLE pet (name TEXT, kind TEXT, owner INTEGER REFERENCES person (id));
 INSERT INTO person VALUES (1, 'Ann', 30), (2, 'Bo', 41), (3, 'Cy', 25), (4, 'Di', 58);
 INSERT INTO pet VALUES ('Rex', 'dog', 1), ('Tom', 'cat', 1), ('Fido', 'dog', 2);
 """
+
+SHOP = """
+CREATE SCHEMA sales;
+CREATE TABLE sales.customer (id int PRIMARY KEY, name varchar(20));
+CREATE TABLE sales.orders (
+    id int PRIMARY KEY, customer int REFERENCES sales.customer (id), total decimal(20, 2), placed date
+);
+CREATE TABLE "Staff" ("Full Name" text, "order" int);
+CREATE VIEW big AS SELECT id, total FROM sales.orders WHERE total > 1;
+INSERT INTO sales.customer VALUES (1, 'Ann'), (2, 'Bo');
+INSERT INTO sales.orders VALUES
+    (1, 1, 0.10, '2024-01-31'), (2, 1, 0.20, '2024-02-01'), (3, 2, 9.70, '2024-02-29');
+INSERT INTO "Staff" VALUES ('Cy Young', 1);
+"""
+
+
+@pytest.fixture(scope="session")
+def server():
+    with postgresql.running() as server, pytest.MonkeyPatch.context() as patch:
+        reader = f"""
+            CREATE ROLE reader LOGIN PASSWORD '{postgresql.PASSWORD}' CONNECTION LIMIT 2;
+            GRANT USAGE ON SCHEMA sales TO reader;
+            GRANT SELECT (id, customer) ON sales.orders TO reader;
+        """
+        server.create("shop", SHOP + reader)
+        patch.setenv("PGPASSWORD", postgresql.PASSWORD)
+        yield server
+
+
+@pytest.fixture(scope="session")
+def duckdb_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("duckdb") / "shop.db"
+    with duckdb.connect(path) as connection:
+        connection.execute(SHOP)
+    return path
+
+
+@pytest.fixture(params=["DuckDB", "PostgreSQL"])
+def dialect(request):
+    return request.param
+
+
+@pytest.fixture
+def shop(request, dialect):
+    if dialect == "DuckDB":
+        return str(request.getfixturevalue("duckdb_file"))
+    return request.getfixturevalue("server").url(database="shop")
 
 
 @pytest.fixture

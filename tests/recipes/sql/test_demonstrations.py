@@ -7,7 +7,7 @@ from etude.recipes.sql.agent import solve
 from etude.recipes.sql.data.demonstrations import DemonstrationPlan, make_demonstrations
 from etude.recipes.sql.data.mistakes import list_mistakes, tidy
 from etude.recipes.sql.data.sources import Record
-from etude.recipes.sql.options import Options
+from etude.recipes.sql.options import SqlOptions
 
 GOLD = "SELECT pet.name FROM pet JOIN person ON owner = id WHERE age > 35 AND kind = 'dog'"
 
@@ -17,7 +17,7 @@ def record(database, question="Which dogs?", query=GOLD):
 
 
 def conversations(records, seed=0, plan=None, **options):
-    rows = make_demonstrations(records, Options(**options), plan or DemonstrationPlan(), seed)
+    rows = make_demonstrations(records, SqlOptions(**options), plan or DemonstrationPlan(), seed)
     return [row["messages"] for row in rows]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from etude.recipes.sql.agent import solve
-from etude.recipes.sql.options import Options
+from etude.recipes.sql.options import SqlOptions
 from etude.recipes.sql.presets import PRESETS
 
 PAGE = (Path(__file__).parents[3] / "docs" / "sql.md").read_text(encoding="utf-8")
@@ -19,7 +19,7 @@ def section(title):
 
 def test_each_option_is_listed_with_its_default():
     listed = re.findall(r'^\| `(\w+)` \| (?:`")?(\w+)', section("The agent").partition("Your `")[0], re.M)
-    assert dict(listed) == {name: str(value) for name, value in Options()}
+    assert dict(listed) == {name: str(value) for name, value in SqlOptions()}
 
 
 @pytest.mark.parametrize("name", ["fast", "smol", "qwen"])

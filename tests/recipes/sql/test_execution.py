@@ -1,6 +1,9 @@
 import asyncio
 import functools
+import shutil
 import sqlite3
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -147,3 +150,31 @@ def test_an_unreadable_database_is_not_the_fault_of_the_query(tmp_path):
         with pytest.raises(DataError, match=f"Cannot read the database .*{name}"):
             run_query(tmp_path / name, "SELECT * FROM pet")
     assert not (tmp_path / "missing").exists()
+
+
+@pytest.mark.parametrize(
+    "protect",
+    [
+        ["unshare", "-rm", "sh", "-c", 'mount -o bind,ro "$0" "$0" && exec "$@"'],
+        ["unshare", "-U", "sh", "-c", 'chmod 555 "$0" && "$@"; status=$?; chmod 755 "$0"; exit $status'],
+    ],
+    ids=["disk", "permissions"],
+)
+def test_a_closed_wal_database_is_read_in_a_read_only_folder(make_database, protect):
+    database = make_database("PRAGMA journal_mode = WAL; CREATE TABLE t (a); INSERT INTO t VALUES (7);")
+    command = [*protect, database.parent]
+    if not shutil.which("unshare") or subprocess.run([*command, "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces, to keep even root from writing")
+    code = (
+        "import sys; from etude.recipes.sql import execution, schema; "
+        "print(schema.describe_schema(sys.argv[1]), execution.run_query(sys.argv[1], 'SELECT a FROM t').rows)"
+    )
+    assert subprocess.check_output([*command, sys.executable, "-c", code, database]) == b"t(a) [(7,)]\n"
+    assert list(database.parent.iterdir()) == [database]
+
+
+def test_rows_that_are_still_in_the_log_of_an_open_database_are_read(database):
+    writer = sqlite3.connect(database, isolation_level=None)
+    writer.executescript("PRAGMA journal_mode = WAL; DELETE FROM pet WHERE kind = 'dog';")
+    assert run_query(database, "SELECT name FROM pet").rows == [("Tom",)]
+    writer.close()

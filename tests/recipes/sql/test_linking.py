@@ -14,11 +14,11 @@ from etude.recipes.sql.data.restyle import restyle
 from etude.recipes.sql.data.sources import Record
 from etude.recipes.sql.execution import run_query
 from etude.recipes.sql.linking.catalog import read_catalog
-from etude.recipes.sql.options import Options
+from etude.recipes.sql.options import SqlOptions
 from etude.recipes.sql.prompts import describe, find_advice
 
 LINKED = {"prompts": "linked", "check": "execution"}
-OPTIONS = Options(**LINKED)
+OPTIONS = SqlOptions(**LINKED)
 SCHOOL = """
 CREATE TABLE Student (StuID INTEGER PRIMARY KEY, Fname TEXT, LastName TEXT, Sex TEXT, "Home Town" TEXT);
 CREATE TABLE Course (id INTEGER PRIMARY KEY, course_title TEXT, dept TEXT);

@@ -12,6 +12,8 @@ import etude
 from etude import ConfigError, DataError, read_tasks
 from etude.config.loading import load_config
 from etude.recipes.folder import write_new_files
+from etude.recipes.sql import execution_match
+from etude.recipes.sql.agent import solve
 from etude.recipes.sql.presets import PRESETS
 from etude.recipes.sql.project import create_project
 
@@ -96,10 +98,15 @@ def test_parquet_layout_validates_on_the_test_databases(make_database, project, 
 
 def test_real_spider(spider, project):
     create_project(project, spider=spider)
-    assert len(read_tasks(project / "train.jsonl")) == 6901 - 254
+    assert len(read_tasks(project / "train.jsonl")) == 6901 - 254 - 75
     assert len(read_tasks(project / "val.jsonl")) == 972
     reasons = Counter(entry["reason"] for entry in read_tasks(project / "left_out.jsonl"))
-    assert reasons == {"database missing": 158, "gold query fails": 3, "gold result empty": 254}
+    assert reasons == {
+        "database missing": 158,
+        "gold query fails": 3,
+        "gold result empty": 254,
+        "gold result 0 or NULL": 75,
+    }
 
 
 def test_own_questions_keep_their_text_and_rewordings_stay_together(make_database, project, tmp_path):
@@ -113,6 +120,40 @@ def test_own_questions_keep_their_text_and_rewordings_stay_together(make_databas
     assert sorted((task["question"], task["query"]) for task in train + val) == sorted(rows)
     assert len(val) == 4 and not {task["query"] for task in train} & {task["query"] for task in val}
     assert Path(train[0]["database"]).samefile(database)
+
+
+@pytest.mark.parametrize("columns", ["count(*)", "max(name)", "total(owner)", "count(*), max(name)"])
+def test_a_lone_zero_or_null_is_left_out_of_training_only(make_database, project, tmp_path, columns):
+    database = make_database(name="spider/database/pets/pets.sqlite")
+    nothing = f"SELECT {columns} FROM pet WHERE kind = 'eel'"
+    kept = ["SELECT 0, count(*) FROM pet", "SELECT owner - 1 FROM pet"]
+    write_json(tmp_path / "spider/train_spider.json", [row(query) for query in [nothing, *kept]])
+    write_json(tmp_path / "spider/dev.json", [row(nothing)])
+    assert "1 gold result 0 or NULL" in create_project(project, spider=tmp_path / "spider")
+    assert [task["query"] for task in read_tasks(project / "train.jsonl")] == kept
+    assert [task["query"] for task in read_tasks(project / "val.jsonl")] == [nothing]
+    assert execution_match(database, "SELECT count(*) FROM pet WHERE 0", "SELECT 0")
+
+
+@pytest.mark.parametrize("preset", ["fast", "smol"])
+def test_evidence_is_shown_to_every_role_and_other_fields_are_kept(
+    model, database, project, tmp_path, preset
+):
+    fields = {"question": "How many?", "evidence": "many means all", "difficulty": "simple", "question_id": 7}
+    questions = write_json(tmp_path / "q.json", [fields | {"SQL": COUNT}])
+    create_project(project, preset, database=database, questions=questions)
+    (task,) = read_tasks(project / "train.jsonl")
+    assert task == fields | {"db_id": "pets", "database": str(database), "query": COUNT}
+    model.run(solve, task, ["oops", "no", COUNT], max_turns=2, prompts=PRESETS[preset].options.prompts)
+    for call in [*model.requests["key"], *read_tasks(project / "demonstrations.jsonl")]:
+        assert call["messages"][1]["content"].startswith("How many?\nEvidence: many means all")
+
+
+def test_birds_fields_are_read_from_a_table_too(database, project, tmp_path):
+    (tmp_path / "q.csv").write_text(f"Question,SQL,Evidence\nHow many?,{COUNT},all of them\n")
+    create_project(project, database=database, questions=tmp_path / "q.csv")
+    (task,) = read_tasks(project / "train.jsonl")
+    assert (task["query"], task["evidence"], "sql" in task) == (COUNT, "all of them", False)
 
 
 def test_one_question_makes_a_project_without_validation(database, project, tmp_path):
@@ -154,7 +195,7 @@ def test_an_existing_file_is_never_overwritten(tmp_path, name):
 
 def test_a_failed_write_is_undone(project):
     with pytest.raises(ConfigError, match="Cannot write"):
-        write_new_files(project, {"first": b"1", "no/folder": b"2"})
+        write_new_files(project, {"first": b"1", "inner/second": b"2", "inner/" + "too_long" * 40: b"3"})
     assert not project.parent.exists()
 
 

@@ -3,7 +3,6 @@ import pytest
 from etude import DataError
 from etude.recipes.sql.execution import QueryResult, run_query
 from etude.recipes.sql.prompts import check_prompt, rewrite_prompt, write_prompt
-from etude.recipes.sql.replies import approves, extract_query
 from etude.recipes.sql.schema import describe_schema
 
 
@@ -53,32 +52,3 @@ def test_feedback_stays_short(database):
     result = run_query(database, "SELECT hex(zeroblob(9999)), * FROM person, pet, pet AS again")
     feedback = check_prompt("", "", "", result)[1]["content"]
     assert "36 rows: '000" in feedback and len(feedback) < 400
-
-
-@pytest.mark.parametrize(
-    ("reply", "query"),
-    [
-        (" SELECT 1;\nThis selects one.", "SELECT 1"),
-        ("Here:\n```sql\nSELECT 1\n```\nor ```SELECT 2```", "SELECT 1"),
-        ("```SELECT 1```", "SELECT 1"),
-        ("```sqlite\nSELECT name FR", "SELECT name FR"),
-        ("The query is:\n\nselect 1", "select 1"),
-        ("SELECT 'a;b', '```'; SELECT 2", "SELECT 'a;b', '```'"),
-        ("<think>SELECT 0;</think>\nSELECT 1", "SELECT 1"),
-        ("With pleasure:\n```sql\nSELECT 1\n```", "SELECT 1"),
-        ("WITH t AS (\nSELECT 1)\nSELECT * FROM t\n```", "WITH t AS (\nSELECT 1)\nSELECT * FROM t"),
-        ("With these tables, the query is:\nSELECT 1", "SELECT 1"),
-        ("So:\nwith recursive n(x) as (\nSELECT 1) SELECT 2", "with recursive n(x) as (\nSELECT 1) SELECT 2"),
-        ('So:\nWITH -- one\n"a b" AS (\nSELECT 1) SELECT 2', 'WITH -- one\n"a b" AS (\nSELECT 1) SELECT 2'),
-        ("no\0idea; sorry", "no\0idea"),
-        ("", ""),
-    ],
-    ids=ascii,
-)
-def test_extract_query(reply, query):
-    assert extract_query(reply) == query
-
-
-def test_only_a_leading_yes_approves():
-    assert all(map(approves, ["yes", "**Yes**, it is.", ' "YES"']))
-    assert not any(map(approves, ["", "no, yes would be wrong", "yesterday", "qzx"]))

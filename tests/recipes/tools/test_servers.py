@@ -9,11 +9,13 @@ import sys
 import pytest
 import uvicorn
 from support import served_tools
+from support.images import as_url, image_part, image_url, text_part
 from support.processes import async_test, is_alive, until
 from support.scripted_model import scripted_model, tool_calls, tool_results
 
 from etude import LLM, ConfigError, RunError
 from etude.recipes.tools import ToolAgent
+from etude.recipes.tools.agent import ToolsOptions, run_calls
 
 LOCAL = {"command": sys.executable, "args": [served_tools.__file__]}
 
@@ -76,6 +78,28 @@ async def test_an_excluded_tool_cannot_be_called_and_a_misspelt_one_is_refused(t
     assert (crashed.startswith("Error:"), picture) == (True, "[image left out]")
     with pytest.raises(ConfigError, match="has no tool 'crahs'"):
         await results_of(agent_with(tmp_path, local={**LOCAL, "excludeTools": ["crahs"]}), ("pid", {}))
+
+
+@async_test
+async def test_images_reach_the_model_only_if_asked_for_and_a_broken_one_is_not_its_fault(tmp_path):
+    def plot():
+        return image_url()
+
+    async with serving(served_tools.server.streamable_http_app()) as url:
+        agent = agent_with(tmp_path, [plot], remote={"url": f"{url}/mcp"})
+        assert await results_of(agent, ("pages", {})) == ["first\n[image left out]\nsecond\n[image left out]"]
+        with pytest.raises(RunError, match="image of a task or a tool cannot be used"):
+            await results_of(agent, ("pages", {}), options={"images": True})
+        calls = [{"id": name, "function": {"name": name, "arguments": ""}} for name in ("pages", "plot")]
+        options = ToolsOptions(images=True, max_result_chars=8)
+        pages, plotted = await run_calls(calls, await agent._toolbox.tools({}), options)
+    assert plotted["content"] == [image_part(image_url())]
+    assert pages["content"] == [
+        text_part("first\n"),
+        image_part(as_url(b"one")),
+        text_part("sec\n[3 more characters left out]\n"),
+        image_part(as_url(b"two", "image/jpeg")),
+    ]
 
 
 @async_test

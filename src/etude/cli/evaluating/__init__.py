@@ -25,6 +25,9 @@ def evaluate(
         int | None,
         typer.Option(min=1, metavar="K", help="Also sample each task K times, for the mean and pass@k."),
     ] = None,
+    vote: Annotated[
+        bool, typer.Option("--vote", help="sql: also score the sample whose result most of the K share.")
+    ] = False,
     pass_reward: Annotated[float, typer.Option(help="The least reward that counts as a pass.")] = 1.0,
     against: Annotated[
         str | None, typer.Option(help="Compare with untrained, last, best, a step or another model.")
@@ -35,7 +38,7 @@ def evaluate(
     ] = None,
     episodes: Annotated[Path | None, typer.Option(help="Write the episodes to this new file.")] = None,
     predictions: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="sql: write the official Spider evaluator's files.")
+        Path | None, typer.Option(metavar="DIR", help="sql: write the official evaluator's files.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
@@ -45,7 +48,7 @@ def evaluate(
     from etude.config.loading import load_for_evaluation
 
     request = EvalRequest(
-        checkpoint, model, endpoint, samples, pass_reward, against, by or [], episodes, predictions
+        checkpoint, model, endpoint, samples, pass_reward, against, by or [], episodes, predictions, vote
     )
     result, report = run_evaluation(load_for_evaluation(config, overrides or []), request)
     if as_json:

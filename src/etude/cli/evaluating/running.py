@@ -2,12 +2,11 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from etude.cli.common import require_extra
 from etude.cli.evaluating import sql
-from etude.cli.sql.exports import is_sql
 from etude.config import Config
 from etude.errors import ConfigError
 from etude.processes.interrupts import run_interruptibly
@@ -23,6 +22,7 @@ from etude.training.evaluation.evaluator import (
 from etude.training.evaluation.report import RoundReport, report_rounds
 from etude.training.evaluation.rounds import Round
 from etude.training.evaluation.targets import Recorded, find_baseline, find_target
+from etude.training.inputs import is_sql
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class EvalRequest:
     by: list[str]
     episodes: Path | None
     predictions: Path | None
+    vote: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,15 @@ def run_evaluation(config: Config, request: EvalRequest) -> tuple[Evaluation, Ev
     tasks = read_validation_tasks(config)
     if not math.isfinite(request.pass_reward):
         raise ConfigError(f"--pass-reward is {request.pass_reward}. Give a finite number.")
+    if request.vote and not request.samples:
+        raise ConfigError("--vote chooses among samples. Give their number too, as in --samples 16 --vote.")
+    if request.vote and not is_sql(config):
+        raise ConfigError("--vote compares the results of queries, so it needs the SQL recipe's scorer.")
     if request.episodes:
         require_new_file(request.episodes)
     if request.predictions:
         require_extra("sql")
-        sql.require_predictions(request.predictions, tasks)
+        sql.require_predictions(config, request.predictions, tasks)
 
     log_dir = RunFolder(config.run_dir).logs / "eval"
     with reporting(log_dir) as show:
@@ -75,16 +80,22 @@ def run_evaluation(config: Config, request: EvalRequest) -> tuple[Evaluation, Ev
 
         if request.episodes:
             write_episodes(request.episodes, [episode for each in rounds for episode in each.episodes])
+        voted = sql.vote(config, rounds[1]) if request.vote else None
         if request.predictions:
-            sql.write_predictions(request.predictions, rounds[0])
+            sql.write_predictions(config, request.predictions, voted or rounds[0])
         by = _known_names(rounds[0], request.by, sql.BREAKDOWNS if is_sql(config) else [])
+        reports = report_rounds(rounds, others, request.pass_reward, by)
+        if voted:
+            theirs = [sql.vote(config, sampled) for sampled in others[1:]]
+            accuracy = report_rounds([voted], theirs)[0].figures[0]
+            reports[1].figures.append(replace(accuracy, name="majority vote"))
         report = EvalReport(
             model=target.name,
             against=baseline.name if baseline else None,
             tasks=len(tasks),
             tasks_run=len(rounds[0].episodes) // rounds[0].samples,
             pass_reward=request.pass_reward,
-            rounds=report_rounds(rounds, others, request.pass_reward, by),
+            rounds=reports,
             sql=sql.report(config, rounds[0]) if is_sql(config) else None,
         )
     return result, report

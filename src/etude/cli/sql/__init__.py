@@ -18,7 +18,12 @@ def ask(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="An exported folder, a hub name, a run folder or a config.")
     ],
-    database: Annotated[Path, typer.Argument(metavar="DATABASE", help="A SQLite file. It is only read.")],
+    database: Annotated[
+        str,
+        typer.Argument(
+            metavar="DATABASE", help="A SQLite or DuckDB file, or a PostgreSQL URL. It is only read."
+        ),
+    ],
     question: Annotated[str, typer.Argument(metavar="QUESTION")],
     overrides: Overrides = None,
     config: Annotated[Path | None, typer.Option(help="Use this config's agent and options.")] = None,
@@ -27,7 +32,7 @@ def ask(
     rows: Annotated[int, typer.Option(min=0, max=100_000, help="Most rows to show.")] = 50,
     as_json: Annotated[bool, typer.Option("--json", help="Print the query and rows as JSON.")] = False,
 ) -> None:
-    """Answer a question from a SQLite file, and show the query and its rows."""
+    """Answer a question from a database, and show the query and its rows."""
     if stray := [word for word in overrides or [] if "=" not in word]:
         raise ConfigError(f"{stray[0]!r} is not a key=value override. Put the question in quotes.")
     require_extra("sql")

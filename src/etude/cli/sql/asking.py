@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 
 from etude.cli.common import count, format_table
@@ -57,7 +58,7 @@ def _for_one_question(config: Config) -> Config:
 def as_text(query: str, result: QueryResult) -> str:
     if result.error:
         return query
-    rows = [["NULL" if cell is None else str(_plain(cell)) for cell in row] for row in result.rows]
+    rows = [["NULL" if cell is None else _cell_text(cell) for cell in row] for row in result.rows]
     header, *body = format_table([result.columns, *rows])
     total = count(result.row_count, "row")
     if len(rows) < result.row_count:
@@ -72,8 +73,17 @@ def as_json_text(query: str, result: QueryResult) -> str:
     return json.dumps({"query": query, **fields})
 
 
+def _cell_text(cell: object) -> str:
+    plain = _plain(cell)
+    return json.dumps(plain, ensure_ascii=False) if isinstance(plain, list) else str(plain)
+
+
 def _plain(cell: object) -> object:
-    """Turns bytes and infinities, which JSON lacks, into text."""
+    """Turns what JSON lacks into text: bytes, infinities, NaN, and decimals, which a float would round."""
+    if isinstance(cell, tuple):
+        return list(map(_plain, cell))
     if isinstance(cell, bytes):
         return f"x'{cell.hex()}'"
-    return str(cell) if isinstance(cell, float) and math.isinf(cell) else cell
+    if isinstance(cell, Decimal):
+        return f"{cell:f}"
+    return str(cell) if isinstance(cell, float) and not math.isfinite(cell) else cell

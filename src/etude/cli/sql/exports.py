@@ -5,18 +5,14 @@ import json
 import os
 from pathlib import Path
 
-from etude.config import Config
 from etude.config.loading import load_config
 from etude.errors import ConfigError
+from etude.training.inputs import is_sql
 
 OPTIONS_FILE = "etude-sql.json"
 # Only these are read back: a model's folder may be a download, so it must not name code to run.
 CARRIED = {"agent": "options", "model": "chat_template_kwargs", "sampling": "max_tokens"}
 _MOST_FOLDERS_UP = 3
-
-
-def is_sql(config: Config) -> bool:
-    return (config.agent.scorer or "").startswith("etude.recipes.sql.")
 
 
 def export_options(run_dir: Path, out_dir: Path) -> None:

@@ -14,7 +14,7 @@ from etude.recipes.gym.instances import open_instance
 from etude.recipes.options import RecipeOptions, parse_options
 
 
-class Options(RecipeOptions):
+class GymOptions(RecipeOptions):
     environment: str = "custom"
     service: str | None = None
     instructions: str | None = None
@@ -54,15 +54,15 @@ async def play(task: dict[str, Any], llm: LLM) -> dict[str, Any]:
             return await _take_turns(chat, client, handle, observation, options)
 
 
-def _read_options(table: dict[str, Any]) -> Options:
-    return parse_options(Options, table, "gym agent")
+def _read_options(table: dict[str, Any]) -> GymOptions:
+    return parse_options(GymOptions, table, "gym agent")
 
 
 play.check_options = _read_options  # type: ignore[attr-defined]
 
 
 async def _take_turns(
-    chat: Chat, client: Client, handle: Handle, observation: str, options: Options
+    chat: Chat, client: Client, handle: Handle, observation: str, options: GymOptions
 ) -> dict[str, Any]:
     messages: list[Message] = [{"role": "system", "content": options.system_prompt}]
     call_rewards: dict[str, float] = {}

@@ -10,8 +10,8 @@ from langgraph.graph import END, START, StateGraph
 
 from etude import LLM, DataError, RunError
 from etude.recipes.sql.chat import chat
-from etude.recipes.sql.execution import QueryResult, run_query_async
-from etude.recipes.sql.options import Options, parse_options
+from etude.recipes.sql.execution import QueryResult, SqlDialect, dialect_of, run_query_async
+from etude.recipes.sql.options import SqlOptions, parse_options
 from etude.recipes.sql.prompts import (
     PREVIEW_ROWS,
     check_prompt,
@@ -25,8 +25,9 @@ from etude.recipes.sql.replies import approves, extract_query, without_thinking
 
 class State(TypedDict, total=False):
     llm: LLM
-    options: Options
+    options: SqlOptions
     database: str
+    dialect: SqlDialect
     schema: str
     question: str
     turns: int
@@ -39,7 +40,7 @@ class State(TypedDict, total=False):
 
 
 async def write(state: State) -> State:
-    prompt = write_prompt(state["schema"], state["question"])
+    prompt = write_prompt(state["schema"], state["question"], state["dialect"])
     reply = await chat(state["llm"], "write", prompt, state["options"].query_max_tokens)
     return {"query": extract_query(reply), "turns": 1}
 
@@ -58,14 +59,22 @@ async def check(state: State) -> State:
     runs = bool(state["result"].columns)
     if state["options"].check == "execution":
         return {"accepted": runs, "review": ""}
-    prompt = check_prompt(state["schema"], state["question"], state["query"], state["result"])
+    prompt = check_prompt(
+        state["schema"], state["question"], state["query"], state["result"], state["dialect"]
+    )
     review = without_thinking(await chat(state["llm"], "check", prompt, state["options"].check_max_tokens))
     return {"accepted": runs and approves(review), "review": review}
 
 
 async def rewrite(state: State) -> State:
     prompt = rewrite_prompt(
-        state["schema"], state["question"], state["query"], state["result"], state["review"], state["advice"]
+        state["schema"],
+        state["question"],
+        state["query"],
+        state["result"],
+        state["review"],
+        state["advice"],
+        state["dialect"],
     )
     reply = await chat(state["llm"], "rewrite", prompt, state["options"].query_max_tokens)
     return {"query": extract_query(reply), "turns": state["turns"] + 1}
@@ -98,16 +107,19 @@ graph = builder.compile()
 
 
 async def solve(task: dict[str, Any], llm: LLM) -> str:
-    """Returns a query that answers `task["question"]` on the SQLite file `task["database"]`."""
+    """Returns a query that answers `task["question"]` on `task["database"]`, a file or a PostgreSQL URL."""
     options = parse_options(llm.options)
     for name in ("database", "question"):
         if not isinstance(task.get(name), str):
             raise DataError(f"The task has no text in {name!r}. Add it, and keep it out of data.hidden.")
-    schema, question = await asyncio.to_thread(describe, task["database"], task["question"], options)
+    schema, question = await asyncio.to_thread(
+        describe, task["database"], task["question"], options, task.get("evidence")
+    )
     start: State = {
         "llm": llm,
         "options": options,
         "database": task["database"],
+        "dialect": dialect_of(task["database"]),
         "schema": schema,
         "question": question,
     }

@@ -3,20 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from etude import ConfigError, DataError
+from etude import ConfigError
+from etude.recipes.sql.addresses import locate, short_name
 from etude.recipes.sql.execution import QueryResult, run_query
-from etude.recipes.sql.schema import read_tables
+from etude.recipes.sql.schema import require_tables
 
 AGENT = "etude.recipes.sql.agent:solve"
 SCORER = f"{__name__}:accept"
 
 
-def make_task(database: Path, question: str) -> dict[str, Any]:
+def make_task(database: str | Path, question: str) -> dict[str, Any]:
     if not question.strip():
         raise ConfigError("The question is empty. Put it in quotes after the database.")
-    if not read_tables(database):
-        raise DataError(f"{database} has no tables. Give the SQLite file that the question is about.")
-    return {"db_id": database.stem, "database": str(database.absolute()), "question": question}
+    require_tables(database)
+    return {"db_id": short_name(database), "database": locate(database), "question": question}
 
 
 def accept(task: dict[str, Any], answer: object) -> float:
@@ -24,7 +24,7 @@ def accept(task: dict[str, Any], answer: object) -> float:
     return 0.0
 
 
-def fetch_rows(database: Path, query: str, most: int) -> QueryResult:
+def fetch_rows(database: str | Path, query: str, most: int) -> QueryResult:
     """Runs the query read-only, within the same limits as in training."""
     result = run_query(database, query, keep_rows=most)
     return result if result.error or result.columns else QueryResult(error="it holds no statement")

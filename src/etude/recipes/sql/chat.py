@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import ssl
+from typing import Any
 
 import openai
 from langchain_openai import ChatOpenAI
@@ -23,6 +24,11 @@ async def chat(llm: LLM, role: str, messages: Messages, max_tokens: int) -> str:
         messages, model=role, max_tokens=max_tokens, extra_headers={"Authorization": f"Bearer {llm.api_key}"}
     )
     return str(reply.text)
+
+
+async def reply_to(task: dict[str, Any], llm: LLM) -> str:
+    """An agent whose task is one call: `messages` and `max_tokens`."""
+    return await chat(llm, "write", task["messages"], task["max_tokens"])
 
 
 @functools.lru_cache(maxsize=4 * _CLIENTS)

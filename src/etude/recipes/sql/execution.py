@@ -3,7 +3,10 @@
 import asyncio
 import atexit
 import contextlib
+import functools
+import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,15 +14,26 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from etude import DataError, RunError
+from etude import ConfigError, RunError
 from etude.recipes.sql import sandbox
+from etude.recipes.sql.addresses import is_url, locate, unreadable, version_of
 
 CPU_SECONDS = 5.0
 MAX_SANDBOXES = 8
 
 Row = tuple[Any, ...]
+SqlDialect = Literal["SQLite", "DuckDB", "PostgreSQL"]
+
+_ARGUMENTS = {
+    "SQLite": ["-I", "-S", sandbox.__file__],
+    "DuckDB": ["-P", "-m", "etude.recipes.sql.duckdb_sandbox"],
+    "PostgreSQL": ["-P", "-m", "etude.recipes.sql.postgresql_sandbox"],
+}
+_DRIVERS = {"DuckDB": "duckdb", "PostgreSQL": "psycopg"}
+_NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")
+_TIME_IS_UP = (-signal.SIGPROF, -signal.SIGALRM)
 
 
 @dataclass(frozen=True)
@@ -34,10 +48,12 @@ class QueryResult:
 
 
 class _Sandbox:
-    def __init__(self) -> None:
+    def __init__(self, dialect: SqlDialect) -> None:
+        if (driver := _DRIVERS.get(dialect)) and not importlib.util.find_spec(driver):
+            raise ConfigError(f"{dialect} needs {driver}. In Etude's folder, run: pip install '.[sql]'")
         # Its own session keeps Ctrl-C away from it. It ends when its input closes.
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", sandbox.__file__],
+            [sys.executable, *_ARGUMENTS[dialect]],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
@@ -62,67 +78,96 @@ class _Sandbox:
             self._process.kill()
 
 
-class _Pool:
+class _SandboxPool:
     """Sandboxes start on demand and are reused."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._idle: list[_Sandbox] = []
+        self._idle: dict[tuple[str, ...], list[_Sandbox]] = {}
         self._places = threading.Semaphore(MAX_SANDBOXES)
         # Not the event loop's own threads, which LangChain needs and slow queries would use up.
         self.threads = ThreadPoolExecutor(MAX_SANDBOXES, thread_name_prefix="sql")
 
-    def ask(self, request: tuple[Any, ...]) -> sandbox.Reply:
+    def ask(self, dialect: SqlDialect, request: tuple[Any, ...]) -> sandbox.Reply:
+        # A sandbox keeps the variables that it started with, and libpq reads the password from them.
+        variables = (f"{name}={os.environ[name]}" for name in os.environ if name.startswith("PG"))
+        idle = self._idle.setdefault((dialect, *variables) if dialect == "PostgreSQL" else (dialect,), [])
         with self._places:
             try:
-                process = self._idle.pop()
+                process = idle.pop()
             except IndexError:
-                process = _Sandbox()
+                process = _Sandbox(dialect)
             kind, details = process.ask(request)
-            if kind == "ended" and details != -signal.SIGPROF:  # killed from outside, perhaps while idle
-                process = _Sandbox()
+            if kind == "ended" and details not in _TIME_IS_UP:  # killed from outside, perhaps while idle
+                process = _Sandbox(dialect)
                 kind, details = process.ask(request)
             if kind != "ended":
-                self._idle.append(process)
+                idle.append(process)
             return kind, details
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        for idle in self._idle.values():
+            while idle:
+                idle.pop().close()
 
 
-_pool = _Pool()
+_pool = _SandboxPool()
 atexit.register(_pool.close)
 os.register_at_fork(after_in_child=_pool.reset)
 
 
-def read_only_uri(database: str | Path) -> str:
-    return f"{Path(database).absolute().as_uri()}?mode=ro"
+def _ask(dialect: SqlDialect, handler: str, address: str, *arguments: object) -> sandbox.Reply:
+    """Raises unless the sandbox replied, or was ended for taking too long over a file."""
+    kind, details = _pool.ask(dialect, (handler, address, *arguments))
+    if kind == "fault":
+        raise unreadable(address, details)
+    if kind == "ended" and details not in _TIME_IS_UP:
+        raise RunError(
+            f"The process that runs SQL ended twice, with code {details}. Check for lack of memory."
+        )
+    if kind == "ended" and dialect == "PostgreSQL":
+        raise unreadable(address, "the server stopped answering")
+    return kind, details
 
 
-def unreadable(database: str | Path, cause: object) -> DataError:
-    return DataError(
-        f"Cannot read the database {Path(database).absolute()}: {cause}. "
-        "Check that it exists, is a SQLite file and is not being written."
-    )
+def dialect_of(database: str | Path) -> SqlDialect:
+    """A file is known by its content, since `.db` is used for both kinds."""
+    address = locate(database)
+    return "PostgreSQL" if is_url(address) else _dialect_of_file(address, version_of(address))
+
+
+@functools.lru_cache(maxsize=1024)
+def _dialect_of_file(path: str, _version: int) -> SqlDialect:
+    _, header = _ask("SQLite", "read_header", path)
+    return "DuckDB" if header[8:12] == b"DUCK" else "SQLite"
+
+
+def ask_for_tables(address: str) -> tuple[list[Row], list[Row]]:
+    """The tables and keys of DuckDB or PostgreSQL, with every name spelled as a query must write it.
+
+    A table is its name, its spelling, whether it is stored, and each column's name, spelling and type.
+    A key is its table and columns, and then the table and columns that it refers to, if any.
+    """
+    tables, keys = _ask(dialect_of(address), "list_tables", address)[1]
+    return tables, keys
 
 
 def run_query(
     database: str | Path, query: str, keep_rows: int = sandbox.MAX_ROWS, cpu_seconds: float = CPU_SECONDS
 ) -> QueryResult:
     """Thread-safe. The query's own failure is returned in `error`, and any other failure raises."""
-    kind, details = _pool.ask((read_only_uri(database), str(query), keep_rows, cpu_seconds))
+    address = locate(database)
+    dialect = dialect_of(address)
+    if dialect != "SQLite" and _NOT_TEXT.search(query):
+        return QueryResult(error="the query holds a character that is not text")
+    kind, details = _ask(dialect, "run", address, str(query), keep_rows, cpu_seconds)
     if kind == "rows":
         return QueryResult(*details)
-    if kind in ("query_error", "limit"):
-        return QueryResult(error=details, hit_limit=kind == "limit")
-    if kind == "file_error":
-        raise unreadable(database, details)
-    if details == -signal.SIGPROF:
-        return QueryResult(error=f"the query took more than {cpu_seconds:g} s", hit_limit=True)
-    raise RunError(f"The process that runs SQL ended twice, with code {details}. Check for lack of memory.")
+    if kind == "ended":
+        return QueryResult(error=sandbox.too_slow(cpu_seconds), hit_limit=True)
+    return QueryResult(error=details, hit_limit=kind == "limit")
 
 
 async def run_query_async(database: str | Path, query: str, keep_rows: int = sandbox.MAX_ROWS) -> QueryResult:

@@ -4,7 +4,7 @@ import tomllib
 from dataclasses import dataclass
 
 from etude.recipes.sql.data.demonstrations import DemonstrationPlan
-from etude.recipes.sql.options import Options, parse_options
+from etude.recipes.sql.options import SqlOptions, parse_options
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Preset:
     demonstrations: DemonstrationPlan
 
     @property
-    def options(self) -> Options:
+    def options(self) -> SqlOptions:
         return parse_options(tomllib.loads(self.settings)["agent"]["options"])
 
 

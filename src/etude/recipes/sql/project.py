@@ -9,15 +9,18 @@ from pathlib import Path
 
 from etude import ConfigError, DataError
 from etude.recipes.folder import refuse_existing, write_new_files
-from etude.recipes.sql.data.demonstrations import make_demonstrations
+from etude.recipes.sql.data.demonstrations import is_answerable, make_demonstrations
 from etude.recipes.sql.data.generated import generate
-from etude.recipes.sql.data.screening import Problem, Screened, screen
-from etude.recipes.sql.data.sources import Record, RecordSplits, read_own, read_spider
+from etude.recipes.sql.data.query_log import MODEL_LABELLED, QueryLog, read_log
+from etude.recipes.sql.data.screening import Screened, screen
+from etude.recipes.sql.data.sources import Problem, Record, RecordSplits, read_bird, read_own, read_spider
 from etude.recipes.sql.presets import PRESETS, Preset
 
 CONFIG = "config.toml"
 _GENERATED_DATABASE = "company.sqlite"
 _LEFT_OUT = "left_out.jsonl"
+_FILES = [CONFIG, "agent.py", "train.jsonl", "val.jsonl", "demonstrations.jsonl", _LEFT_OUT]
+_SCORER, _BIRD_SCORER = "etude.recipes.sql.scorer:score", "etude.recipes.sql.scorer:score_bird"
 
 _CONFIG_START = """\
 run_dir = "runs/{name}"
@@ -29,7 +32,7 @@ train = "train.jsonl"
 
 [agent]
 function = "agent.py:solve"
-scorer = "etude.recipes.sql.scorer:score"
+scorer = "{scorer}"
 """
 
 
@@ -37,23 +40,30 @@ def create_project(
     folder: Path,
     preset: str = "fast",
     spider: Path | None = None,
-    database: Path | None = None,
+    database: str | Path | None = None,
     questions: Path | None = None,
+    bird: Path | None = None,
+    log: QueryLog | None = None,
 ) -> str:
-    """Takes Spider's folder, or a database and its questions, or else generates data. Returns a summary."""
+    """Takes a benchmark's folder, or a database with questions or a log, or no data. Returns a summary."""
     if preset not in PRESETS:
         raise ConfigError(f"There is no preset {preset!r}. Choose one of: {', '.join(PRESETS)}.")
-    if spider and (database or questions):
+    if sum(map(bool, [spider, bird, database or questions or log])) > 1 or (questions and log):
         raise ConfigError(
-            "Two kinds of data were given. Give either --spider, or --database and --questions."
+            "Two kinds of data were given. Give either --spider, --bird, or --database with one "
+            "of --questions and --queries."
         )
-    if (database is None) != (questions is None):
-        raise ConfigError("--database and --questions go together. Give both.")
-    refuse_existing(folder, [CONFIG, "agent.py"])  # before the slow part
+    if (database is None) != ((questions or log) is None):
+        raise ConfigError(f"--database and --{'queries' if log else 'questions'} go together. Give both.")
+    refuse_existing(folder, _FILES)  # before the slow part
     if spider:
         return _write(folder, PRESETS[preset], read_spider(spider))
-    if database and questions:
+    if bird:
+        return _write(folder, PRESETS[preset], read_bird(bird))
+    if database is not None and questions:
         return _write(folder, PRESETS[preset], read_own(database, questions))
+    if database is not None and log:
+        return _write(folder, PRESETS[preset], read_log(database, log))
     return create_generated_project(folder, PRESETS[preset], seed=0)
 
 
@@ -67,15 +77,22 @@ def _write(
     folder: Path, preset: Preset, source: RecordSplits, seed: int = 0, bundled: Path | None = None
 ) -> str:
     """The `bundled` database is copied into the project. Others stay where they are."""
-    train, val = screen(source.train, training=True), screen(source.val, training=False)
+    train = screen(source.train, training=True, bird=source.bird)
+    val = screen(source.val, training=False, bird=source.bird)
+    train.left_out.extend(source.left_out)
     if not train.kept:
         record, problem = train.left_out[0]
         raise DataError(
             f"No record can be trained on. The first is record {record.number} of {record.file}: "
             f"{': '.join(filter(None, problem))}. Check that the questions and the databases belong together."
         )
-    demonstrations = make_demonstrations(train.kept, preset.options, preset.demonstrations, seed)
-    config = _CONFIG_START.format(name=preset.name, seed=seed, val='val = "val.jsonl"\n' if val.kept else "")
+    demonstrations = make_demonstrations(train.kept, preset.options, preset.demonstrations, seed, source.bird)
+    config = _CONFIG_START.format(
+        name=preset.name,
+        seed=seed,
+        scorer=_BIRD_SCORER if source.bird else _SCORER,
+        val='val = "val.jsonl"\n' if val.kept else "",
+    )
     files = {
         "agent.py": resources.files("etude.recipes.sql").joinpath("agent.py").read_bytes(),
         "train.jsonl": _json_lines(_task(record, bundled) for record in train.kept),
@@ -92,6 +109,18 @@ def _write(
         _describe("Validation", val),
         f"Demonstrations: {len(demonstrations)}",
     ]
+    if written := sum(r.other_fields.get("question_source") == MODEL_LABELLED for r in train.kept + val.kept):
+        lines.append(
+            f"Questions that are {MODEL_LABELLED}: {written}. Read and correct them before training."
+        )
+    if doubtful := sum("not_in_question" in record.other_fields for record in train.kept + val.kept):
+        lines.append(f"{doubtful} of them lack a text that their query looks for: see their not_in_question.")
+    options = preset.options
+    if missed := sum(not is_answerable(record, options) for record in train.kept):
+        lines.append(
+            f"Only part of a large schema is shown, and for {missed} of the training tasks it lacks a table "
+            "of the gold query. To show more, raise agent.options.max_columns."
+        )
     if files[_LEFT_OUT]:
         lines.append(f"The records left out are listed in {folder / _LEFT_OUT}")
     return "\n".join(lines)
@@ -99,12 +128,14 @@ def _write(
 
 def _task(record: Record, bundled: Path | None) -> dict[str, object]:
     database = bundled.name if bundled else str(record.database)
-    return {"db_id": record.db_id, "database": database, "question": record.question, "query": record.query}
+    task = {"db_id": record.db_id, "database": database, "question": record.question, "query": record.query}
+    return task | record.other_fields
 
 
 def _listing(record: Record, problem: Problem) -> dict[str, object]:
     fields = {"db_id": record.db_id, "question": record.question, "query": record.query}
-    return {"file": record.file, "record": record.number, **problem._asdict(), **fields}
+    listing = {"file": record.file, "record": record.number, **problem._asdict(), **fields}
+    return listing | {name: value for name, value in record.other_fields.items() if name not in listing}
 
 
 def _json_lines(rows: Iterable[Mapping[str, object]]) -> bytes:

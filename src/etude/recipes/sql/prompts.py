@@ -4,14 +4,15 @@ An earlier query is quoted in the user's message and is not an assistant turn, b
 learns every assistant turn and would learn the mistake.
 """
 
+from decimal import Decimal
 from pathlib import Path
 
-from etude.recipes.sql.execution import QueryResult
+from etude.recipes.sql.execution import QueryResult, SqlDialect
 from etude.recipes.sql.linking.advice import advise
-from etude.recipes.sql.linking.catalog import read_catalog
 from etude.recipes.sql.linking.description import describe_linked
-from etude.recipes.sql.options import Options
-from etude.recipes.sql.schema import describe_schema
+from etude.recipes.sql.linking.selection import catalog_for, is_large, select_tables
+from etude.recipes.sql.options import SqlOptions
+from etude.recipes.sql.schema import describe_schema, read_tables
 
 PREVIEW_ROWS = 3
 _MAX_CELL_CHARS = 40
@@ -20,41 +21,62 @@ _MAX_FEEDBACK_CHARS = 300
 Messages = list[dict[str, str]]
 
 
-def describe(database: str | Path, question: str, options: Options) -> tuple[str, str]:
-    """The schema and the question, as every role is shown them."""
+def describe(
+    database: str | Path, question: str, options: SqlOptions, evidence: object = None
+) -> tuple[str, str]:
+    """The schema and the question with its evidence, as every role is shown them."""
+    question = with_evidence(question, evidence)
     if options.prompts == "linked":
-        return describe_linked(read_catalog(database), question)
+        return describe_linked(catalog_for(database, question, options.max_columns), question)
+    if is_large(database, options.max_columns):
+        shown = select_tables(database, question, options.max_columns)
+        return "\n".join(table.line for table in read_tables(database) if table.identifier in shown), question
     return describe_schema(database), question
 
 
-def find_advice(database: str | Path, query: str, result: QueryResult, options: Options) -> str | None:
+def with_evidence(question: str, evidence: object) -> str:
+    """Evidence is BIRD's word for what one must know to answer, such as the meaning of a code."""
+    text = "" if evidence is None else str(evidence).strip()
+    return f"{question}\nEvidence: {text}" if text else question
+
+
+def find_advice(database: str | Path, query: str, result: QueryResult, options: SqlOptions) -> str | None:
     """Advice on the query's error, which may be empty. None with no error, or with plain prompts."""
     if options.prompts == "linked" and result.error is not None:
-        return advise(read_catalog(database), query, result.error)
+        return advise(catalog_for(database, query, options.max_columns), query, result.error)
     return None
 
 
-def write_prompt(schema: str, question: str) -> Messages:
-    return _prompt(schema, question)
+def write_prompt(schema: str, question: str, dialect: SqlDialect = "SQLite") -> Messages:
+    return _prompt(dialect, schema, question)
 
 
-def check_prompt(schema: str, question: str, query: str, result: QueryResult) -> Messages:
-    return _prompt(schema, question, *_attempt(query, result), 'Is it right? Say "yes", or "no" and why.')
+def check_prompt(
+    schema: str, question: str, query: str, result: QueryResult, dialect: SqlDialect = "SQLite"
+) -> Messages:
+    request = 'Is it right? Say "yes", or "no" and why.'
+    return _prompt(dialect, schema, question, *_attempt(query, result), request)
 
 
 def rewrite_prompt(
-    schema: str, question: str, query: str, result: QueryResult, review: str = "", advice: str | None = None
+    schema: str,
+    question: str,
+    query: str,
+    result: QueryResult,
+    review: str = "",
+    advice: str | None = None,
+    dialect: SqlDialect = "SQLite",
 ) -> Messages:
     """Advice takes the place of the failed query, which a tiny model would only copy."""
     quote, feedback = _attempt(query, result)
     lines = [quote, feedback] if advice is None else [feedback, advice]
     lines += [f"Review: {review}"] if review else []
-    return _prompt(schema, question, *filter(None, lines), "Write a corrected query.")
+    return _prompt(dialect, schema, question, *filter(None, lines), "Write a corrected query.")
 
 
-def _prompt(schema: str, *lines: str) -> Messages:
+def _prompt(dialect: SqlDialect, schema: str, *lines: str) -> Messages:
     return [
-        {"role": "system", "content": f"Answer with one SQLite query. Tables:\n{schema}"},
+        {"role": "system", "content": f"Answer with one {dialect} query. Tables:\n{schema}"},
         {"role": "user", "content": "\n".join(lines)},
     ]
 
@@ -74,7 +96,13 @@ def _feedback(result: QueryResult) -> str:
 
 
 def _cell(value: object) -> str:
-    return "NULL" if value is None else _shorten(repr(value), _MAX_CELL_CHARS)
+    return _shorten(_literal(value), _MAX_CELL_CHARS)
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_literal, value[:_MAX_CELL_CHARS]))}]"
+    return "NULL" if value is None else f"{value:f}" if isinstance(value, Decimal) else repr(value)
 
 
 def _shorten(text: str, limit: int) -> str:

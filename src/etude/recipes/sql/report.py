@@ -1,5 +1,6 @@
-"""The SQL parts of an evaluation: the files for Spider's official evaluator, and accuracy by turn."""
+"""The SQL parts of an evaluation: the files for the official evaluators, and accuracy by turn."""
 
+import json
 import os
 import re
 from collections import Counter
@@ -8,18 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from etude import ConfigError, DataError, read_tasks
-from etude.recipes.folder import refuse_existing, write_new_files
-from etude.recipes.sql.matching import execution_match
+from etude.recipes.folder import as_json_lines, refuse_existing, write_new_files
+from etude.recipes.sql.matching import ResultMatcher
 from etude.recipes.sql.replies import extract_query
 
-PREDICTIONS, GOLD = "predictions.sql", "gold.sql"
 NO_ANSWER = "NO ANSWER"  # it cannot run, so it is wrong; a blank line would start a new session
+
+Answered = Sequence[tuple[dict[str, Any], object]]  # each task with its answer, or with None
 
 _QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\])|--[^\n]*|/\*.*?(?:\*/|\Z)""", re.S)
 _SEPARATOR = re.compile(r"[\t\r\n]")
 
 
-def require_writable(folder: Path, tasks: Sequence[dict[str, Any]]) -> None:
+def require_writable(folder: Path, tasks: Sequence[dict[str, Any]], bird: bool) -> None:
     """Raises if the files could not be written. Call it before the evaluation, which is slow."""
     for number, task in enumerate(tasks, 1):
         for name in ("db_id", "query"):
@@ -31,18 +33,29 @@ def require_writable(folder: Path, tasks: Sequence[dict[str, Any]]) -> None:
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise ConfigError(f"{existing} is not a folder that can be written. Give --predictions another.")
-    refuse_existing(folder, [PREDICTIONS, GOLD])
+    refuse_existing(folder, _official_files([], bird))
 
 
-def write_predictions(folder: Path, answered: Sequence[tuple[dict[str, Any], object]]) -> None:
-    """Takes each task with its answer, which is None if the episode gave none."""
-    lines = {
-        PREDICTIONS: [(isinstance(answer, str) and one_line(answer)) or NO_ANSWER for _, answer in answered],
-        GOLD: [f"{one_line(task['query'])}\t{_SEPARATOR.sub(' ', task['db_id'])}" for task, _ in answered],
-    }
-    write_new_files(
-        folder, {name: "\n".join([*rows, ""]).encode(errors="replace") for name, rows in lines.items()}
+def write_official_files(folder: Path, answered: Answered, bird: bool) -> list[str]:
+    """Returns the files' names."""
+    files = _official_files(answered, bird)
+    write_new_files(folder, {name: text.encode(errors="replace") for name, text in files.items()})
+    return list(files)
+
+
+def _official_files(answered: Answered, bird: bool) -> dict[str, str]:
+    queries = [(isinstance(answer, str) and one_line(answer)) or NO_ANSWER for _, answer in answered]
+    tasks = [task | {"db_id": _SEPARATOR.sub(" ", task["db_id"])} for task, _ in answered]
+    gold = {"gold.sql": "".join(f"{one_line(task['query'])}\t{task['db_id']}\n" for task in tasks)}
+    if not bird:
+        return {"predictions.sql": "".join(f"{query}\n" for query in queries)} | gold
+    marked = (
+        f"{query}\t----- bird -----\t{task['db_id']}" for query, task in zip(queries, tasks, strict=True)
     )
+    return gold | {
+        "predictions.json": json.dumps(dict(enumerate(marked)), indent=1) + "\n",
+        "difficulty.jsonl": as_json_lines({"difficulty": task.get("difficulty")} for task in tasks),
+    }
 
 
 def one_line(query: str) -> str:
@@ -50,10 +63,12 @@ def one_line(query: str) -> str:
     return _SEPARATOR.sub(" ", _QUOTED_OR_COMMENT.sub(lambda found: found[1] or " ", query)).strip()
 
 
-def verdicts_by_turn(database: Path, gold: str, calls: list[tuple[str, str]], reward: float) -> list[float]:
+def verdicts_by_turn(
+    matcher: ResultMatcher, gold: str, calls: list[tuple[str, str]], reward: float
+) -> list[float]:
     """For each query among an episode's roles and replies, the score if the agent had stopped there."""
     queries = [extract_query(reply) for role, reply in calls if role != "check"]
-    return [*(float(execution_match(database, gold, query)) for query in queries[:-1]), reward]
+    return [*(float(matcher.judge(gold, query).matches) for query in queries[:-1]), reward]
 
 
 def left_out_by_init(folder: Path) -> dict[str, dict[str, int]]:

@@ -10,21 +10,23 @@ from typing import Any
 from pydantic import Field
 
 from etude import LLM, DataError, RunError
-from etude.recipes.chat import Message, as_plain_text, open_chat
+from etude.recipes.chat import ImageRefused, Message, as_plain_text, open_chat
 from etude.recipes.options import RecipeOptions, parse_options
-from etude.recipes.tools.tool import Tool, ToolFailed, tool_schema
+from etude.recipes.tools.tool import Block, Tool, ToolFailed, ToolImage, as_text, tool_schema
 from etude.recipes.tools.toolbox import Toolbox
 
 _ANSWER_BLOCK = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
+_IMAGE_URL = re.compile(r"data:image/(?:png|jpeg|webp|gif);base64,")
 _BROKEN_CALL = "Error: that tool call is not complete, valid JSON with a name and arguments."
 
 
-class Options(RecipeOptions):
+class ToolsOptions(RecipeOptions):
     instructions: str | None = None
     max_turns: int = Field(8, ge=1)
     max_calls_per_turn: int = Field(16, ge=1)
     tool_timeout_s: float = Field(30, gt=0)
     max_result_chars: int = Field(4000, ge=1)
+    images: bool = False
 
 
 class ToolAgent:
@@ -39,8 +41,8 @@ class ToolAgent:
     ) -> None:
         self._toolbox = Toolbox(servers, functions)
 
-    def check_options(self, table: dict[str, Any]) -> Options:
-        return parse_options(Options, table, "tools agent")
+    def check_options(self, table: dict[str, Any]) -> ToolsOptions:
+        return parse_options(ToolsOptions, table, "tools agent")
 
     async def __call__(self, task: dict[str, Any], llm: LLM) -> str:
         options = self.check_options(llm.options)
@@ -49,7 +51,10 @@ class ToolAgent:
         schemas = [tool_schema(tool.name, tool.description, tool.parameters) for tool in tools.values()]
         async with open_chat(llm) as chat:
             for turn in range(1, options.max_turns + 1):
-                reply = await chat.reply("agent", messages, tools=schemas)
+                try:
+                    reply = await chat.reply("agent", messages, tools=schemas)
+                except ImageRefused as error:  # the model did not make it, so the episode is unscored
+                    raise RunError(f"The image of a task or a tool cannot be used: {error}") from None
                 text = reply.text.rpartition("</think>")[2]
                 if answers := _ANSWER_BLOCK.findall(text):
                     return str(answers[-1]).strip()
@@ -75,7 +80,7 @@ def _opening(task: dict[str, Any], instructions: str | None) -> list[Message]:
 
 
 async def run_calls(
-    calls: list[dict[str, Any]], tools: Mapping[str, Tool], options: Options
+    calls: list[dict[str, Any]], tools: Mapping[str, Tool], options: ToolsOptions
 ) -> list[Message]:
     """One message for each call, in order. Only a `RunError`, which is not the policy's fault, gets out."""
     allowed = calls[: options.max_calls_per_turn]
@@ -85,15 +90,31 @@ async def run_calls(
     except ExceptionGroup as failures:
         first = failures.exceptions[0]
         raise first from first.__cause__
-    texts = [_shorten(task.result(), options.max_result_chars) for task in running]
-    texts += [f"Error: a turn may make only {len(allowed)} calls."] * (len(calls) - len(allowed))
+    contents = [_content(task.result(), options) for task in running]
+    contents += [f"Error: a turn may make only {len(allowed)} calls."] * (len(calls) - len(allowed))
     return [
-        {"role": "tool", "tool_call_id": call["id"], "content": as_plain_text(text)}
-        for call, text in zip(calls, texts, strict=True)
+        {"role": "tool", "tool_call_id": call["id"], "content": content}
+        for call, content in zip(calls, contents, strict=True)
     ]
 
 
-async def _run(call: dict[str, str], tools: Mapping[str, Tool], options: Options) -> str:
+def _content(result: str | list[Block], options: ToolsOptions) -> str | list[dict[str, Any]]:
+    if isinstance(result, str):
+        result = [ToolImage(result) if options.images and _IMAGE_URL.match(result) else result]
+    room = options.max_result_chars
+    if not (options.images and any(isinstance(block, ToolImage) for block in result)):
+        return as_plain_text(_shorten(as_text(result), room))
+    parts: list[dict[str, Any]] = []
+    for block in result:
+        if isinstance(block, ToolImage):
+            parts.append({"type": "image_url", "image_url": {"url": block.url}})
+        else:
+            parts.append({"type": "text", "text": as_plain_text(_shorten(block, room)) + "\n"})
+            room = max(0, room - len(block))
+    return parts
+
+
+async def _run(call: dict[str, str], tools: Mapping[str, Tool], options: ToolsOptions) -> str | list[Block]:
     name = call["name"]
     if name not in tools:
         return f"Error: there is no tool {name!r}. Use one of: {', '.join(tools)}."

@@ -17,7 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from etude import ConfigError, EtudeError, RunError
 from etude.recipes.tools.server_file import McpServerSettings
-from etude.recipes.tools.tool import Tool, ToolFailed
+from etude.recipes.tools.tool import Block, Tool, ToolFailed, ToolImage, as_text
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class McpConnection:
             if {"*", tool.name} & set(wanted) and not {"*", tool.name} & set(excluded)
         ]
 
-    async def _call(self, tool: str, arguments: dict[str, Any]) -> str:
+    async def _call(self, tool: str, arguments: dict[str, Any]) -> list[Block]:
         session = await self._open()
         try:
             result = await session.client.call_tool(tool, arguments)
@@ -68,12 +68,12 @@ class McpConnection:
             raise RunError(f"The MCP server {self.name!r} was lost during a call. {self._hint()}") from error
         except mcp.MCPError as error:
             raise ToolFailed(error.message) from None
-        text = "\n".join(map(_as_text, result.content))
-        if not text and result.structured_content is not None:
-            text = json.dumps(result.structured_content, ensure_ascii=False)
+        blocks = list(map(_as_block, result.content))
+        if not as_text(blocks) and result.structured_content is not None:
+            blocks = [json.dumps(result.structured_content, ensure_ascii=False)]
         if result.is_error:
-            raise ToolFailed(text)
-        return text
+            raise ToolFailed(as_text(blocks))
+        return blocks
 
     async def _open(self) -> _Session:
         if self._opening is None or _is_over(self._opening):
@@ -149,7 +149,9 @@ async def _list_tools(client: mcp.Client) -> list[mcp.Tool]:
     return tools
 
 
-def _as_text(block: Any) -> str:
-    """The text of a block or its embedded resource. Any other content becomes a short placeholder."""
+def _as_block(block: Any) -> Block:
+    """An image, or the text of a block or its embedded resource. Other content becomes a short note."""
+    if block.type == "image":
+        return ToolImage(f"data:{block.mime_type};base64,{block.data}")
     text = getattr(getattr(block, "resource", block), "text", None)
     return text if text is not None else f"[{block.type} {getattr(block, 'uri', 'left out')}]"

@@ -12,6 +12,18 @@ from pydantic_core import to_json
 from etude import ConfigError
 
 
+@dataclass(frozen=True)
+class ToolImage:
+    url: str  # a `data:` URL
+
+
+Block = str | ToolImage
+
+
+def as_text(blocks: list[Block]) -> str:
+    return "\n".join(block if isinstance(block, str) else "[image left out]" for block in blocks)
+
+
 class ToolFailed(Exception):
     """A tool's failure, whose message is shown to the model unchanged."""
 
@@ -22,7 +34,7 @@ class Tool:
     description: str
     parameters: dict[str, Any]
     """The JSON Schema of its arguments."""
-    run: Callable[[dict[str, Any]], Awaitable[str]]
+    run: Callable[[dict[str, Any]], Awaitable[str | list[Block]]]
 
 
 def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from etude.recipes.sql.linking.catalog import Catalog
-from etude.recipes.sql.schema import Table
+from etude.recipes.sql.schema.table import Table
 
 TOKEN = re.compile(
-    r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/|\d+\.\d+|\w+|[<>!=]+|\s+|.""",
+    r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/|\d+\.\d+|\w+|[<>!=]+|::|\s+|.""",
     re.DOTALL,
 )
 _SWAPS = {
@@ -46,7 +46,7 @@ def list_mistakes(query: str, tables: list[Table]) -> Iterator[Mistake]:
     tokens = TOKEN.findall(query)
     table_names = {table.name.lower() for table in tables}
     columns = sorted(
-        {column.lower() for table in tables for column in table.columns if column.isidentifier()}
+        {column.lower() for table in tables for column in table.columns.values() if column.isidentifier()}
     )
     for index, token in enumerate(tokens):
         before, after = "".join(tokens[:index]), "".join(tokens[index + 1 :])

@@ -13,9 +13,9 @@ from etude.recipes.sql.linking.advice import advise
 from etude.recipes.sql.linking.catalog import Catalog, Join, Name
 from etude.recipes.sql.linking.description import describe_linked
 from etude.recipes.sql.linking.words import split_name, split_text
-from etude.recipes.sql.options import Options
+from etude.recipes.sql.options import SqlOptions
 from etude.recipes.sql.prompts import Messages, rewrite_prompt, write_prompt
-from etude.recipes.sql.schema import spell
+from etude.recipes.sql.schema.sqlite import spell
 
 _WORDS_CHANGED = 0.4
 _VAGUE_WORDS = split_text(
@@ -27,7 +27,7 @@ Renaming = Mapping[str, str]
 
 
 def renamed_demonstrations(
-    real: Catalog, question: str, gold: str, options: Options, rng: random.Random
+    real: Catalog, question: str, gold: str, options: SqlOptions, rng: random.Random
 ) -> Iterator[tuple[Messages, str]]:
     """Prompts and replies. The renamed database has no rows, so only compile errors are shown."""
     renaming = _choose_renaming(real, rng)
@@ -78,8 +78,6 @@ def _rename_query(restyled: str, renaming: Renaming) -> str:
 def _rename_catalog(real: Catalog, renaming: Renaming, question: str) -> Catalog:
     """The catalog under the new names, with only the cell values that occur in the question."""
     moved = {name: Name(*(renaming.get(part, part) for part in name)) for name in real.words}
-    asked = split_text(question)
-    runs = {asked[start:stop] for stop in range(len(asked) + 1) for start in range(stop)}
     return Catalog(
         columns={
             moved[Name(table)].table: [moved[name] for name in real.columns[table]] for table in real.columns
@@ -92,9 +90,8 @@ def _rename_catalog(real: Catalog, renaming: Renaming, question: str) -> Catalog
         },
         joins=[Join(moved[child], moved[parent]) for child, parent in real.joins],
         values={
-            run: [(moved[name], text) for name, text in real.values[run]]
-            for run in runs
-            if run in real.values
+            run: [(moved[name], text) for name, text in cells]
+            for run, cells in real.values_in(split_text(question)).items()
         },
         codes={moved[name]: codes for name, codes in real.codes.items()},
     )

@@ -8,7 +8,8 @@ import itertools
 from collections.abc import Iterator
 
 from etude.recipes.sql.data.mistakes import TOKEN, tidy
-from etude.recipes.sql.linking.catalog import Catalog, Join, Name, fold, literal
+from etude.recipes.sql.linking.catalog import Catalog, Join, Name, literal
+from etude.recipes.sql.schema.table import fold
 
 _COMPOUNDS = {"UNION", "INTERSECT", "EXCEPT"}
 _AFTER_FROM = {"WHERE", "GROUP", "HAVING", "ORDER", "LIMIT"}
@@ -27,9 +28,19 @@ class _CannotRestyle(Exception):
 def restyle(query: str, catalog: Catalog) -> str:
     tokens = [token for token in TOKEN.findall(tidy(query)) if token != " "]
     try:
-        return _restyle(tokens, {}, catalog)
+        return _restyle(_join_schemas(tokens, catalog), {}, catalog)
     except _CannotRestyle:
         return tidy(query)
+
+
+def _join_schemas(tokens: list[str], catalog: Catalog) -> list[str]:
+    """A table with its schema, such as `sales.orders`, becomes one token."""
+    joined: list[str] = []
+    for token in tokens:
+        joined.append(token)
+        if joined[-2:-1] == ["."] and {name := "".join(joined[-3:]), fold(name)} & catalog.columns.keys():
+            joined[-3:] = [name]
+    return joined
 
 
 def _restyle(tokens: list[str], outer: Scope, catalog: Catalog) -> str:
@@ -58,9 +69,10 @@ def _outside_brackets(tokens: list[str], wanted: set[str]) -> Iterator[int]:
         depth += token == "("
 
 
-def _spellings(token: str) -> tuple[str, str]:
+def _spellings(token: str) -> tuple[str, str, str]:
+    """The last is for PostgreSQL, where a quoted name keeps its case."""
     bare = fold(token[1:-1] if token[0] in '"`[' else token)
-    return bare, f'"{bare}"'
+    return bare, f'"{bare}"', token
 
 
 def _read_from(tokens: list[str], catalog: Catalog) -> tuple[Scope, list[str]]:
@@ -77,6 +89,8 @@ def _read_from(tokens: list[str], catalog: Catalog) -> tuple[Scope, list[str]]:
         if table is None or table in scope.values() or len(names) > 2 or names[-1].upper() in _OTHER_JOINS:
             raise _CannotRestyle
         scope |= {_spellings(name)[0]: table for name in names}
+        if "." in table and table[-1] != '"':  # a table in a schema also goes by its own name
+            scope.setdefault(table.rpartition(".")[2], table)
         conditions += ["AND", *part[on + 1 :]] if part[on:] else []
     return scope, conditions
 

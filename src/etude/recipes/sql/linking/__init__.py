@@ -1,1 +1,1 @@
-"""Schema linking for `prompts = "linked"`: the look-ups that a tiny model is bad at, done by text alone."""
+"""Schema linking by text alone, for `prompts = "linked"` and for schemas too large to show whole."""

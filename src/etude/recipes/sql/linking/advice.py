@@ -1,34 +1,52 @@
-"""Turns SQLite's error about a name into suggested names and joins."""
+"""Turns a database's error about a name into suggested names and joins."""
 
 import difflib
 import functools
 import re
 from collections.abc import Iterable
 
-from etude.recipes.sql.linking.catalog import Catalog, Name, fold
+from etude.recipes.sql.linking.catalog import Catalog, Name
+from etude.recipes.sql.schema.table import fold
 
-_NAME_ERROR = re.compile(r"(no such table|no such column|ambiguous column name): (?:(.*)\.)?(.{1,200})")
+# Each of these is in SQLite's words, then PostgreSQL's, then DuckDB's.
+_NO_TABLE = re.compile(
+    r"no such table: (?:.*\.)?(.{1,200})$"
+    r'|relation "(?:[^"]*\.)?([^"]+)" does not exist'
+    r"|catalog error: table with name \"?(?:[^ ]*\.)?(.+?)\"? does not exist"
+)
+_NO_COLUMN = re.compile(
+    r"(?:no such column|ambiguous column name): (?:(.*)\.)?(.{1,200})$"
+    r'|column (?:reference )?(?:([^"]+)\.)?"?([^"]+?)"? (?:does not exist|is ambiguous)'
+    r'|binder error: (?:table "([^"]+)" does not have a column named'
+    r'|referenced column|ambiguous reference to column name) "([^"]+)"'
+)
+_NOT_JOINED = re.compile(r'(?:missing from-clause entry for|binder error: referenced) table "([^"]+)"')
 _NAME = r'(?:"[^"]*"|\w+)'
-_SOURCE = re.compile(rf"\b(?:from|join)\s+({_NAME})")
-_COLUMN = re.compile(rf"({_NAME})\.({_NAME})")
-_JOIN_CONDITION = re.compile(rf"\bon\s+{_NAME}\.{_NAME}\s*=\s*{_NAME}\.{_NAME}")
+_TABLE = rf"{_NAME}(?:\.{_NAME}){{0,2}}"
+SOURCE = re.compile(rf"\b(?:from|join)\s+({_TABLE})")
+_COLUMN = re.compile(rf"({_TABLE})\.({_NAME})")
+_JOIN_CONDITION = re.compile(rf"\bon\s+{_TABLE}\.{_NAME}\s*=\s*{_TABLE}\.{_NAME}")
 _TEXT = re.compile(r"'[^']*'")
 _SUGGESTIONS = 3
 
 
 def advise(catalog: Catalog, query: str, error: str) -> str:
     """The nearest names that exist, and a FROM clause that reaches them. Empty for any other error."""
-    if not (found := _NAME_ERROR.fullmatch(fold(error))):
+    error, query = fold(error), _TEXT.sub("", fold(query))
+    if found := _NO_TABLE.match(error):
+        return _suggest(_nearest_tables(catalog, next(filter(None, found.groups()))))
+    if not (wrong := _wrong_column(query, error)):
         return ""
-    kind, wrong = found[1], Name(found[2] or "", found[3])
-    if kind == "no such table":
-        return _suggest(_nearest_tables(catalog, wrong.column))
     written = str(wrong).removeprefix(".")
     select = _select_with(written, query)
-    sources = [table for table in _SOURCE.findall(select) if table in catalog.columns]
+    known = {
+        Name(*map(fold, name)): name for name in catalog.words
+    }  # PostgreSQL's quoted names keep their case
+    sources = [known[Name(table)].table for table in SOURCE.findall(select) if Name(table) in known]
     tables = sources + [
-        name.table for name in map(Name._make, _COLUMN.findall(select)) if name in catalog.words
+        known[name].table for name in map(Name._make, _COLUMN.findall(select)) if name in known
     ]
+    wrong = known.get(wrong, wrong)
     columns = []
     if wrong in catalog.words:  # its table is not joined, and may not need to be
         same_name = (Name(table, wrong.column) for table in sources if table != wrong.table)
@@ -39,14 +57,34 @@ def advise(catalog: Catalog, query: str, error: str) -> str:
     return " ".join(filter(None, [_suggest(columns), joined and f"Use {joined}"]))
 
 
+def _wrong_column(query: str, error: str) -> Name | None:
+    """The column that the error is about, as the query writes it."""
+    if found := _NO_COLUMN.match(error):
+        *table, column = filter(None, found.groups())
+        if not table or error.startswith(("no such", "ambiguous")):
+            return Name("".join(table), column)
+    elif found := _NOT_JOINED.match(error):
+        table, column = [found[1]], ""
+    else:
+        return None
+    # DuckDB and PostgreSQL leave out its quotes, and often its schema.
+    for name in map(Name._make, _COLUMN.findall(query)):
+        if f".{name.table}".replace('"', "").endswith(f".{table[0]}") and column in (
+            "",
+            name.column.strip('"'),
+        ):
+            return name
+    return None
+
+
 def _has(text: str, name: str) -> bool:
     return re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text) is not None
 
 
 def _select_with(name: str, query: str) -> str:
     """The SELECT that uses the name without joining its table, or else the first that uses it."""
-    selects = [part for part in re.split(r"\bselect\b", _TEXT.sub("", fold(query))) if _has(part, name)]
-    unjoined = (select for select in selects if name.partition(".")[0] not in _SOURCE.findall(select))
+    selects = [part for part in re.split(r"\bselect\b", query) if _has(part, name)]
+    unjoined = (select for select in selects if name.rpartition(".")[0] not in SOURCE.findall(select))
     return next(unjoined, selects[0] if selects else "")
 
 

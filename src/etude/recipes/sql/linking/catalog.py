@@ -1,25 +1,22 @@
 """What is known of a database before any question: its names, how its tables join, and its short texts."""
 
-import contextlib
-import sqlite3
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from etude.recipes.sql.linking.words import INSTRUCTIONS, Words, split_name, split_text
-from etude.recipes.sql.schema import FOREIGN_KEYS, Table, list_tables, read_once, spell
+from etude.recipes.sql.schema import read_once, read_tables, read_texts
+from etude.recipes.sql.schema.table import ForeignKey, Table
 
 MAX_VALUE_WORDS = 8
-_MAX_VALUE_CHARS = 60
-_ROWS_READ = 20_000
+_MOST_ROWS_READ, _FEWEST_ROWS_READ = 20_000, 100
+_COLUMNS_READ_IN_FULL = 400
 _MAX_CODES, _MAX_CODE_CHARS = 3, 6
-_STORED_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
-_PRIMARY_KEY = "SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk"
 
 
 class Name(NamedTuple):
-    """A table, or one of its columns, in lower case and quoted if it must be."""
+    """A table, or one of its columns, by their identifiers."""
 
     table: str
     column: str = ""
@@ -47,6 +44,29 @@ class Catalog:
     codes: dict[Name, list[str]] = field(default_factory=dict)
     """All the values of each column that has only a few short ones, such as 'F' and 'M'."""
 
+    def values_in(self, asked: Words) -> dict[Words, list[tuple[Name, str]]]:
+        """The part of `values` that is a run of these words."""
+        runs = (
+            asked[start : start + size]
+            for size in range(1, MAX_VALUE_WORDS + 1)
+            for start in range(len(asked))
+        )
+        return {run: self.values[run] for run in runs if run in self.values}
+
+    def part(self, tables: set[str], asked: Words) -> "Catalog":
+        """Only these tables, and only the values that are asked about."""
+        values = {
+            run: [(name, text) for name, text in cells if name.table in tables]
+            for run, cells in self.values_in(asked).items()
+        }
+        return Catalog(
+            columns={table: names for table, names in self.columns.items() if table in tables},
+            words={name: words for name, words in self.words.items() if name.table in tables},
+            joins=[join for join in self.joins if {name.table for name in join} <= tables],
+            values={run: cells for run, cells in values.items() if cells},
+            codes={name: codes for name, codes in self.codes.items() if name.table in tables},
+        )
+
     def path(self, tables: Iterable[str], goal: str) -> list[tuple[str, Join]] | None:
         """The fewest tables, each with its condition, that must be joined to `tables` to reach `goal`."""
         paths: dict[str, list[tuple[str, Join]]] = {table: [] for table in tables}
@@ -61,71 +81,51 @@ class Catalog:
         return paths.get(goal)
 
 
-def fold(name: str) -> str:
-    """SQLite ignores the case of ASCII letters only."""
-    return name.encode(errors="replace").lower().decode()
-
-
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
 @read_once
-def read_catalog(connection: sqlite3.Connection) -> Catalog:
+def read_catalog(address: str) -> Catalog:
     catalog = Catalog()
-    tables = list_tables(connection)
-    stored = {name for (name,) in connection.execute(_STORED_TABLES)}  # a view may take any time to read
+    tables = read_tables(address)
     for table in tables:
-        owner = _name(connection, table.name)
-        catalog.words[owner] = split_name(table.name)
-        names = catalog.columns[owner.table] = []
-        for column in table.columns:
-            names.append(owner._replace(column=spell(connection, fold(column))))
-            catalog.words[names[-1]] = split_name(column)
-            if table.name in stored:
-                _read_values(connection, names[-1], catalog)
-    joins = _read_joins(connection, [table for table in tables if table.name in stored])
+        names = {Name(table.identifier, column): name for column, name in table.columns.items()}
+        catalog.columns[table.identifier] = list(names)
+        for name, text in ({Name(table.identifier): table.name} | names).items():
+            catalog.words[name] = split_name(text)
+    # Every worker holds the texts, so a large schema has fewer rows read.
+    share = min(1.0, _COLUMNS_READ_IN_FULL / max(1, sum(map(len, catalog.columns.values())))) ** 2
+    for owner, column, texts in read_texts(address, max(_FEWEST_ROWS_READ, round(share * _MOST_ROWS_READ))):
+        _add_values(catalog, Name(owner, column), [text for text in texts if text.isprintable()])
+    joins = _find_joins([table for table in tables if table.is_stored])
     catalog.joins = [join for join in dict.fromkeys(joins) if all(name in catalog.words for name in join)]
     return catalog
 
 
-def _name(connection: sqlite3.Connection, *parts: str) -> Name:
-    return Name(*(spell(connection, fold(part)) for part in parts))
+def _add_values(catalog: Catalog, name: Name, texts: list[str]) -> None:
+    if 0 < len(texts) <= _MAX_CODES and max(map(len, texts)) <= _MAX_CODE_CHARS:
+        catalog.codes[name] = texts
+    for text in texts:
+        if not INSTRUCTIONS.issuperset(words := split_text(text)):
+            catalog.values.setdefault(words, []).append((name, text))
 
 
-def _read_values(connection: sqlite3.Connection, name: Name, catalog: Catalog) -> None:
-    query = f"""
-        SELECT DISTINCT cell FROM (SELECT {name} AS cell FROM {name.table} LIMIT {_ROWS_READ})
-        WHERE typeof(cell) = 'text' AND length(cell) <= {_MAX_VALUE_CHARS} AND cell GLOB '*[^ -9:]*'
-    """
-    with contextlib.suppress(sqlite3.OperationalError):  # it needs a collation or function that is not here
-        texts = [text for (text,) in connection.execute(query) if text.isprintable()]
-        if 0 < len(texts) <= _MAX_CODES and max(map(len, texts)) <= _MAX_CODE_CHARS:
-            catalog.codes[name] = texts
-        for text in texts:
-            if not INSTRUCTIONS.issuperset(words := split_text(text)):
-                catalog.values.setdefault(words, []).append((name, text))
-
-
-def _read_joins(connection: sqlite3.Connection, tables: list[Table]) -> Iterator[Join]:
+def _find_joins(tables: list[Table]) -> Iterator[Join]:
     """Foreign keys, and for a column without one, the only other table whose primary key has its name."""
-    keys = {
-        fold(table.name): [fold(column) for (column,) in connection.execute(_PRIMARY_KEY, [table.name])]
-        for table in tables
-    }
+    keys = {table.identifier: table.primary_key for table in tables}
     keyed_by = defaultdict(list)
     for parent, key in keys.items():
-        if len(key) == 1 and key[0] not in ("id", "name", "code"):
+        if len(key) == 1 and key[0].strip('"').lower() not in ("id", "name", "code"):
             keyed_by[key[0]].append(parent)
     for table in tables:
-        declared = connection.execute(FOREIGN_KEYS, [table.name]).fetchall()
         guessed = [
-            (column, keyed_by[column][0], column)
-            for column in map(fold, table.columns)
+            ForeignKey(column, keyed_by[column][0], column)
+            for column in table.columns
             if len(keyed_by[column]) == 1
-            and keyed_by[column] != [fold(table.name)]
-            and column not in (fold(row[0]) for row in declared)
+            and keyed_by[column] != [table.identifier]
+            and column not in (key.column for key in table.foreign_keys)
         ]
-        for column, parent, target in declared + guessed:
-            for key_column in [target] if target else keys.get(fold(parent), [])[:1]:
-                yield Join(_name(connection, table.name, column), _name(connection, parent, key_column))
+        for column, parent, target in table.foreign_keys + guessed:
+            for key_column in [target] if target else keys.get(parent, [])[:1]:
+                yield Join(Name(table.identifier, column), Name(parent, key_column))
