@@ -6,19 +6,28 @@ import json
 import tempfile
 from pathlib import Path
 
-from workloads.models import FAMILIES
+from workloads.models import FAMILIES, SMOL
 
 NAMES = (
     "step",
+    "long",
+    "turns",
+    "longest",
+    "sampler",
     "constrained",
+    "images",
+    "speculation",
     "agent",
     "stragglers",
     "gateway",
+    "workspace",
     "startup",
     "memory",
     "lora",
+    "distill",
     "scaling",
     "soak",
+    "large_schema",
 )
 
 
@@ -33,7 +42,9 @@ def main():
     parser.add_argument(
         "--peer", action="append", default=[], metavar="KEY=JSON", help="change a peer's setting"
     )
-    parser.add_argument("--spider", type=Path, help="Spider's folder, for agent, memory and lora")
+    parser.add_argument("--spider", type=Path, help="Spider's folder, for the benchmarks that use it")
+    parser.add_argument("--model", default=SMOL, help="a real model, for speculation")
+    parser.add_argument("--warm-start", type=int, default=0, help="supervised steps first, for speculation")
     parser.add_argument("--models", type=Path, help="keep the generated models here, for the next run")
     arguments = parser.parse_args()
     if arguments.device == "cpu" and arguments.family != "qwen3":

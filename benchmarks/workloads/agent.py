@@ -23,6 +23,7 @@ def qwen_preset(arguments):
         "agent.options.query_max_tokens": _QUERY_TOKENS,
         "agent.options.check_max_tokens": _CHECK_TOKENS,
         "data.val": "none",
+        "sampling.speculate": "false",
         "train.max_logprob_gap": MAX_GAP,
     }
     return folder / "config.toml", overrides

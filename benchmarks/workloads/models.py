@@ -4,6 +4,7 @@ import concurrent.futures
 import multiprocessing
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QWEN3_1_7B = {
     "vocab_size": 151936,
     "hidden_size": 2048,
@@ -12,8 +13,15 @@ QWEN3_1_7B = {
     "num_attention_heads": 16,
     "num_key_value_heads": 8,
     "head_dim": 128,
-    "max_position_embeddings": 40960,
+    "max_position_embeddings": 131072,  # the real model needs YaRN past 40,960, which costs nothing
     "tie_word_embeddings": True,
+}
+_QWEN3_8B = QWEN3_1_7B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
 }
 _SMALL = QWEN3_1_7B | {
     "vocab_size": 49152,
@@ -102,6 +110,39 @@ def model_for(arguments, small=False):
         name, shape = arguments.family, FAMILIES[arguments.family]
     else:
         name, shape = ("small", ("qwen3", _SMALL)) if small else ("smol", None)
+    return _written(arguments, name, shape)
+
+
+def larger_model_for(arguments):
+    """A teacher for the `small` model: for a GPU a random one of Qwen3-8B's shape."""
+    if arguments.device == "cuda":
+        return _written(arguments, "qwen3-8b", ("qwen3", _QWEN3_8B))
+    return model_for(arguments)
+
+
+def vision_model_for(arguments):
+    """SmolVLM-256M with its real weights. For a CPU it takes an image as one tile, and not as 17."""
+    folder = arguments.models / f"smolvlm-{arguments.device}"
+    if not (folder / "tokenizer.json").exists():
+        in_own_process(_write_vision_model, folder, arguments.device == "cuda")
+    return folder
+
+
+def _write_vision_model(folder, splits_images):
+    import transformers
+
+    processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM)
+    processor.image_processor.do_image_splitting = splits_images
+    processor.tokenizer.eos_token = _UNUSED_TOKEN
+    template = processor.chat_template.replace("<end_of_utterance>", "")
+    processor.chat_template = processor.tokenizer.chat_template = template
+    model = transformers.AutoModelForImageTextToText.from_pretrained(SMOL_VLM)
+    model.generation_config = transformers.GenerationConfig(eos_token_id=processor.tokenizer.eos_token_id)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+
+
+def _written(arguments, name, shape):
     folder = arguments.models / name
     if not (folder / "tokenizer.json").exists():
         in_own_process(_write, folder, arguments.device, shape)

@@ -16,6 +16,7 @@ class Shape:
     group_size: int
     prompt_tokens: int
     reply_tokens: int
+    turns: int = 1  # each adds a prompt's and a reply's tokens
 
     @property
     def overrides(self):
@@ -29,39 +30,40 @@ class Shape:
 SHAPES = {"cuda": Shape(32, 4, 800, 64), "cpu": Shape(2, 8, 256, 24)}
 
 
-def project(arguments, shape, name="project", agent="single_turn.py", steps=16, small=False):
+def project(arguments, shape, name="project", steps=16, agent="single_turn.py", small=False):
+    """Returns its config, and each task's prompts, one for each turn."""
     model = model_for(arguments, small)
-    prompts = exact_prompts(model, shape.tasks * steps, shape.prompt_tokens)
-    tasks = [{"prompt": prompt} for prompt in prompts]
+    texts = exact_prompts(model, shape.tasks * steps * shape.turns, shape.prompt_tokens)
+    prompts = [texts[start : start + shape.turns] for start in range(0, len(texts), shape.turns)]
+    tasks = [{"prompt": turns[0]} if shape.turns == 1 else {"observations": turns} for turns in prompts]
+    agent = agent if shape.turns == 1 else "many_turns.py"
     return write_project(arguments.scratch / name, model, arguments.device, tasks, agent), prompts
 
 
-def time_etude(arguments, shape, config, steps, warm_up=2):
-    result = time_steps(config, shape.overrides, arguments.device, steps, warm_up)
-    replied = shape.tasks * shape.group_size * shape.reply_tokens
-    expected = shape.tasks * shape.group_size * shape.prompt_tokens + replied
-    if abs(result["tokens_total"] - expected) > 0.001 * expected:
+def time_etude(arguments, shape, config, steps, warm_up=2, changes=None):
+    result = time_steps(config, shape.overrides | (changes or {}), arguments.device, steps, warm_up)
+    print(f"Etude, {shape}: {result['steps_s']} s, {result['phases']}", file=sys.stderr, flush=True)
+    episodes = shape.tasks * shape.group_size
+    replied = episodes * shape.turns * shape.reply_tokens
+    expected = episodes * (shape.prompt_tokens + shape.reply_tokens) * shape.turns * (shape.turns + 1) // 2
+    # A reply that comes back as text may have a few more or fewer tokens.
+    if abs(result["tokens_total"] - expected) > (0.001 if shape.turns == 1 else 0.02) * expected:
         raise SystemExit(f"The step trained {result['tokens_total']} tokens, not {expected}.")
-    prompts = shape.tasks * shape.prompt_tokens
+    prompts = (shape.tasks + episodes * (shape.turns - 1)) * shape.prompt_tokens
     work = {"prefilled": prompts, "sampled": replied, "learned": prompts + replied, "trained": replied}
-    floor = floor_s(model_for(arguments), device_rates(arguments), decode_steps=shape.reply_tokens, **work)
+    decode_steps = shape.turns * shape.reply_tokens
+    floor = floor_s(model_for(arguments), device_rates(arguments), decode_steps=decode_steps, **work)
     return {**asdict(shape), **result, "floor_s": floor}
 
 
-def run(arguments):
-    shape, steps = SHAPES[arguments.device], arguments.steps or 4
+def compare(arguments, shape, steps, peer_settings, warm_up=2):
     config, prompts = project(arguments, shape, steps=steps + 3)
-    result = device_rates(arguments) | time_etude(arguments, shape, config, steps)
+    result = device_rates(arguments) | time_etude(arguments, shape, config, steps, warm_up)
     if not arguments.no_peer:
-        print(f"Etude's step: {result['etude_s']:.3f} s. Starting the peer.", file=sys.stderr)
-        work = (
-            model_for(arguments),
-            prompts,
-            shape,
-            arguments.device,
-            steps,
-            arguments.peer,
-            arguments.scratch,
-        )
-        result |= in_own_process(time_trl, *work)
+        work = (model_for(arguments), prompts, shape, arguments.device, steps, warm_up)
+        result |= in_own_process(time_trl, *work, peer_settings | arguments.peer, arguments.scratch)
     return result
+
+
+def run(arguments):
+    return compare(arguments, SHAPES[arguments.device], arguments.steps or 4, {})

@@ -27,6 +27,7 @@ def write_project(folder, model, device, tasks, agent):
         "model.device": device,
         "data.train": "train.jsonl",
         "train.max_logprob_gap": MAX_GAP,
+        "sampling.speculate": False,  # random weights say nothing about drafts
         "agent.function": f"{AGENTS / agent}:solve",
         "agent.scorer": f"{AGENTS / agent}:score",
     }
@@ -63,7 +64,8 @@ def time_steps(config, overrides, device, steps, warm_up=2):
     """Means over `steps` steps. `etude_s` is by the wall clock, so it includes the time between steps."""
     run_dir = config.parent / f"run-{time.monotonic_ns()}"
     with training(config, {"run_dir": str(run_dir), **overrides}) as process:
-        wait_for_lines(process, run_dir / "metrics.jsonl", warm_up)
+        if warm_up:
+            wait_for_lines(process, run_dir / "metrics.jsonl", warm_up)
         started = time.monotonic()
         with _gpu_readings(device) as readings:
             lines = wait_for_lines(process, run_dir / "metrics.jsonl", warm_up + steps)
