@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from etude.processes.concurrency import uninterrupted
+
 _DRAIN_S = 0.5
 _MARK = "ETUDE_ATTEMPT"
 
@@ -41,6 +43,7 @@ class ProcessTree(asyncio.SubprocessProtocol):
         self.stop_reason: str | None = None
         self._needs_whole_stdout = needs_whole_stdout
         self._mark = os.urandom(8).hex()
+        self._transport: asyncio.SubprocessTransport | None = None
         self._finished = asyncio.Event()
         self._closed = asyncio.Event()
 
@@ -53,34 +56,34 @@ class ProcessTree(asyncio.SubprocessProtocol):
         pass_fds: Sequence[int] = (),
     ) -> int | None:
         """Returns its exit code, or None if it was stopped. `text` is its standard input."""
-        with tempfile.TemporaryFile() as stdin:  # unlike a pipe, a file need not be read
-            stdin.write(text.encode())
-            stdin.seek(0)
-            transport, _ = await asyncio.get_running_loop().subprocess_exec(
-                lambda: self,
-                *command,
-                stdin=stdin,
-                env={**env, _MARK: self._mark},
-                cwd=cwd,
-                pass_fds=pass_fds,
-                process_group=0,
-            )
         try:
+            with tempfile.TemporaryFile() as stdin:  # unlike a pipe, a file need not be read
+                stdin.write(text.encode())
+                stdin.seek(0)
+                starting = asyncio.get_running_loop().subprocess_exec(
+                    lambda: self,
+                    *command,
+                    stdin=stdin,
+                    env={**env, _MARK: self._mark},
+                    cwd=cwd,
+                    pass_fds=pass_fds,
+                    process_group=0,
+                )
+                # If it were cancelled, asyncio would kill only the first process, and wait for the others.
+                await uninterrupted(starting)
             await self._finished.wait()
         finally:
-            if (code := transport.get_returncode()) is None:
-                self._kill_descendants(transport.get_pid())
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(transport.get_pid(), signal.SIGKILL)
-            with contextlib.closing(transport), contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_DRAIN_S):  # a daemon that it started may hold the pipes open
-                    await self._closed.wait()
+            code = await self._end(self._transport) if self._transport else None
         return None if self.stop_reason else code
 
     def stop(self, reason: str) -> None:
         if not self._finished.is_set():
             self.stop_reason = reason
             self._finished.set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.SubprocessTransport)
+        self._transport = transport
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         (self.stdout if fd == 1 else self.stderr).add(data)
@@ -93,6 +96,17 @@ class ProcessTree(asyncio.SubprocessProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._closed.set()
+
+    async def _end(self, transport: asyncio.SubprocessTransport) -> int | None:
+        """Returns the exit code, if it had ended by itself."""
+        if (code := transport.get_returncode()) is None:
+            self._kill_descendants(transport.get_pid())
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(transport.get_pid(), signal.SIGKILL)
+        with contextlib.closing(transport), contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_S):  # a daemon that it started may hold the pipes open
+                await self._closed.wait()
+        return code
 
     def _kill_descendants(self, pid: int) -> None:
         """Includes those that left the group: the guard adopts them, and `_MARK` identifies them."""
