@@ -1,8 +1,11 @@
 """Each attempt's folder, from its copy to its removal, with real workers."""
 
+import errno
 import json
+import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -10,7 +13,7 @@ from support.processes import async_test, is_alive, until
 
 from etude.config.loading import load_as
 from etude.config.online import OnlineConfig
-from etude.errors import ConfigError, DataError
+from etude.errors import ConfigError, DataError, RunError
 from etude.rollout.workspace.source import CopySource
 
 FILES = ("files.py:solve", "files.py:score")
@@ -50,7 +53,7 @@ async def test_a_folder_is_removed_however_its_attempt_ends(rig, temporary, monk
     monkeypatch.setattr("etude.rollout.workspace.manager._SWEEP_EVERY_S", 0.1)
     rig.write("kept/file", "the user's")
     litter = [f"mkdir -p a/b; ln -s {rig.folder / 'kept'} a/b/link; chmod 0 a/b a"]
-    workspace = {"setup": ["sh", "-c", "! grep -q slow || sleep 600"]}
+    workspace = {"setup": ["sh", "-c", "! grep -q slow || { echo got this far; sleep 600; }"]}
     async with rig.started(*FILES, workspace=workspace, timeout_s=1.5, retries=0):
         slow_setup, late = rig.launch(slow=True), rig.launch(do="write_late", ask=1)
         hung_tests = rig.launch(check="sleep 600")
@@ -66,6 +69,7 @@ async def test_a_folder_is_removed_however_its_attempt_ends(rig, temporary, monk
         cancelled.cancel()
         await until(lambda: not attempts_in(temporary))
     assert rig.lines("kept/file") == ["the", "user's"]
+    assert "workspace.setup wrote:\ngot this far" in rig.logs()
 
 
 @async_test
@@ -123,6 +127,43 @@ async def test_what_run_returns(opened, sandbox):
         long = await run("echo first; head -c 3000000 /dev/zero; echo last")
         assert long.stdout.startswith("first\n") and long.stdout.endswith("last\n") and long.exit_code == 0
         assert f"[{3_000_011 - 2**20} bytes left out]" in long.stdout and len(long.stdout) < 2**20 + 50
+
+
+@pytest.mark.parametrize("sandbox", [False, True])
+@async_test
+async def test_a_broken_machine_is_not_taken_for_a_missing_program(opened, sandbox, monkeypatch, temporary):
+    async with opened(sandbox=sandbox) as (workspace,):
+        with monkeypatch.context() as patch, pytest.raises(RunError, match="gone"):
+            patch.setattr("tempfile.tempdir", str(temporary / "gone"))
+            await workspace.run_async("true")
+        for error in (OSError(errno.EMFILE, "Too many open files"), RuntimeError("can't start new thread")):
+            with monkeypatch.context() as patch, pytest.raises(RunError, match=r"Lower agent\.concurrency"):
+                patch.setattr("etude.rollout.workspace.folder.RunningTimeLoop", Mock(side_effect=error))
+                workspace.run("true")
+        workspace.path.rmdir()
+        if sandbox:
+            with pytest.raises(RunError, match=workspace.path.name):
+                await workspace.run_async("true")
+        else:  # the model can do that
+            assert (await workspace.run_async("true")).exit_code == 127
+
+
+@pytest.mark.parametrize("runner", ["workspace.run_async(fill)", "_run_command(fill, {}, {}, llm)"])
+def test_a_full_disk_is_not_the_commands_failure(temporary, runner):
+    code = f"""if True:
+        import asyncio, pathlib
+        from etude import LLM
+        from etude.rollout.worker.command import _run_command
+        from etude.rollout.workspace.folder import AttemptFolder
+        workspace = AttemptFolder(pathlib.Path({str(temporary)!r}), 60)
+        llm = LLM("", "key", workspace=workspace)
+        print(workspace.run("head -c 1M /dev/zero > fits").exit_code)
+        fill = ["sh", "-c", f"head -c 8M /dev/zero > {{workspace.path}}/file"]
+        asyncio.run({runner})
+    """
+    small_disk = ["bwrap", "--dev-bind", "/", "/", "--size", str(2**22), "--tmpfs", temporary]
+    result = subprocess.run([*small_disk, sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "0\n" and "RunError: The disk of the workspace" in result.stderr
 
 
 @pytest.mark.parametrize(

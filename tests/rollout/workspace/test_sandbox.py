@@ -16,6 +16,7 @@ import pytest
 from support.processes import async_test, is_alive, until
 
 from etude.errors import ConfigError, RunError
+from etude.processes.tree import Output, ProcessTree
 from etude.rollout.workspace.limits import MAX_FILE_BYTES, MAX_TASKS
 
 SECRET = "only-the-trainer-knows"
@@ -152,12 +153,36 @@ async def test_a_command_agent_reaches_the_gateway_and_nothing_else(rig, private
             reader = await rig.launch(code="open('unused.jsonl').read()")
             fill = "for n in 1 2 3; do head -c 100M /dev/zero > /tmp/$n; done; sleep 600"
             greedy = await rig.launch(code=f"os.system({fill!r})")
+            killed = await rig.launch(code="os.kill(os.getpid(), 9)")
     assert (episode.reward, len(episode.calls)) == (1, 2), episode.error
     refused, interfaces, files, cwd, variables = json.loads(episode.answer)
     assert refused and "lo" in dict(interfaces).values() and (files, cwd) == (["agent.py"], str(rig.folder))
     assert variables["OWN"] == "value" and SECRET not in episode.answer
     assert reader.outcome == "failed" and "FileNotFoundError" in reader.error and "visible" in reader.error
     assert greedy.outcome == "failed" and "more than 0.25 GiB" in greedy.error
+    assert killed.outcome == "unscored" and "killed by SIGKILL" in killed.error
+
+
+@async_test
+async def test_the_relay_holds_many_connections_and_its_failure_is_not_the_agents(opened):
+    async def greet(reader, writer):
+        writer.write(b".")
+        await reader.read()
+        writer.close()
+
+    async with opened(sandbox=True) as (workspace,), await asyncio.start_server(greet, "127.0.0.1") as server:
+        address = server.sockets[0].getsockname()
+        code = f"import socket; held = [socket.create_connection({address}, 20) for _ in range(100)]\n"
+        code += "assert all(each.recv(1) for each in held)"
+
+        def run_agent():
+            tree = ProcessTree(Output(), Output())
+            return workspace.run_agent(tree, python(code), {}, "", f"http://127.0.0.1:{address[1]}/v1")
+
+        assert await run_agent() == 0
+        server.close()
+        with pytest.raises(RunError, match=r"The sandbox failed.*ConnectionRefused"):
+            await run_agent()
 
 
 @async_test
@@ -193,6 +218,29 @@ async def test_its_limits(opened):
         many = await workspace.run_async(f"for n in $(seq {MAX_TASKS + 10}); do sleep 600 & done; wait")
         expected = f"more than {MAX_TASKS} processes" if os.getuid() == 0 else "fork"
         assert many.exit_code not in (0, 124) and expected in many.stderr
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x = b'x' * 70_000_000; os.fork(); os.fork()",
+        "f = open('/dev/shm/f', 'w+b'); f.truncate(70_000_000); x = mmap.mmap(f.fileno(), 0); x.find(b'x')",
+    ],
+    ids=["forks", "a mapped file"],
+)
+@async_test
+async def test_shared_memory_is_counted_once(opened, code):
+    async with opened(sandbox=True, memory_gib=0.125) as (workspace,):
+        result = await workspace.run_async(python(f"import mmap, os, time; {code}; time.sleep(1)"))
+    assert result.exit_code == 0, result.stderr
+
+
+@pytest.mark.parametrize("name", ["unused.jsonl", "run"])
+@async_test
+async def test_showing_what_always_stays_hidden_is_refused(opened, private_files, name):
+    with pytest.raises(ConfigError, match=f"{name} is always hidden"):
+        async with opened(sandbox=True, visible=[name]):
+            pass
 
 
 @async_test
@@ -238,12 +286,15 @@ async def test_what_it_leaves_cannot_misdirect_the_scorer(rig, opened, private_f
 
 
 @async_test
-async def test_a_failure_of_the_sandbox_is_not_taken_for_the_commands(rig, opened):
+async def test_a_failure_of_the_sandbox_is_not_taken_for_the_commands(rig, opened, monkeypatch):
     rig.write("tools/file")
     async with opened(sandbox=True, visible=["tools"]) as (workspace,):
         assert workspace.run("echo 'bwrap: no' >&2; exit 1").exit_code == 1
         shutil.rmtree(rig.folder / "tools")
         with pytest.raises(RunError, match=r"The sandbox failed.*tools"):
+            workspace.run("true")
+        monkeypatch.setenv("PATH", str(rig.folder))
+        with pytest.raises(RunError, match="no bubblewrap"):
             workspace.run("true")
 
 

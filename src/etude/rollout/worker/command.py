@@ -20,6 +20,7 @@ from etude.rollout.workspace.folder import AttemptFolder
 from etude.rollout.workspace.tunnel import tunnel_url
 
 _EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM)
+_SIGNALLED = 128  # bubblewrap exits with this plus the signal that ended its command
 _MAX_OUTPUT_BYTES = 16 * 2**20
 _MAX_LOG_BYTES = 2**16
 _QUOTED_CHARACTERS = 300
@@ -68,6 +69,10 @@ async def _run_command(command: Sequence[str], variables: Mapping[str, str], tas
     finally:
         if stderr := tree.stderr.text().replace(llm.api_key, "<key>").strip():
             log(f"Episode {llm.episode_id} wrote:\n{stderr}")
+    if isinstance(llm.workspace, AttemptFolder):
+        llm.workspace.require_space()
+    if folder and code and code - _SIGNALLED in _EXTERNAL_SIGNALS:
+        code = _SIGNALLED - code
     if code == 0:
         return tree.stdout.text().removesuffix("\n").removesuffix("\r")
     if tree.stdout.dropped:

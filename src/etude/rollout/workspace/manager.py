@@ -104,5 +104,10 @@ def _sandbox(config: Config, parent: Path, copy_root: Path | None) -> Sandbox | 
         raise ConfigError(f"workspace.visible: there is no {missing[0]}. Name it from the config's folder.")
     private = [config.base_dir, _RECIPES, *([copy_root] if copy_root else [])]
     secret = [config.run_dir, parent, *data_files(config)]
+    if refused := {path.resolve() for path in settings.visible} & {path.resolve() for path in secret}:
+        raise ConfigError(
+            f"workspace.visible: {min(refused)} is always hidden, since it holds tasks, the run or "
+            "other attempts. Name only the files that are needed."
+        )
     view = View(*(tuple(map(str, paths)) for paths in (settings.visible, private, secret)))
     return Sandbox(view, settings.network, int(settings.memory_gib * 2**30))

@@ -46,7 +46,10 @@ class Sandbox:
     memory_bytes: int
 
     def require_working(self) -> None:
-        command = [*self._wrapper((), []), sys.executable, "-I", "-S", "-c", ""]
+        try:
+            command = [*self._wrapper((), []), sys.executable, "-I", "-S", "-c", ""]
+        except RunError as error:
+            raise ConfigError(str(error)) from None
         trial = subprocess.run(command, env=self._environment(()), capture_output=True, errors="replace")
         if trial.returncode:
             raise ConfigError(
@@ -81,7 +84,7 @@ class Sandbox:
 
     def _wrapper(self, files: tuple[str, ...], own: list[str]) -> list[str]:
         if not (program := shutil.which("bwrap")):
-            raise ConfigError(
+            raise RunError(
                 f"workspace.sandbox is true, but {os.uname().nodename} has no bubblewrap (bwrap), which "
                 "needs Linux. Install it, as with `apt-get install bubblewrap` or `dnf install bubblewrap`."
             )
@@ -106,9 +109,10 @@ class Sandbox:
     async def _enforce_limits(self, tree: ProcessTree, status: int) -> None:
         while True:
             await asyncio.sleep(POLL_S)
-            if (init := _read_status(status, "child-pid")) and (
-                excess := find_excess(init, self.memory_bytes)
-            ):
+            init = _read_status(status, "child-pid")
+            if not (init and find_excess(init, self.memory_bytes, exact=False)):
+                continue
+            if excess := await asyncio.to_thread(find_excess, init, self.memory_bytes, exact=True):
                 tree.stop(excess)
                 await _end_namespace(status)
                 return
@@ -117,7 +121,7 @@ class Sandbox:
 def _find_failure(tree: ProcessTree, code: int | None, status: int, helpers: list[asyncio.Task[None]]) -> str:
     """What went wrong that is not the command's doing, if anything did."""
     if errors := [error for task in helpers if task.done() and (error := task.exception())]:
-        return repr(errors[0])
+        return repr(errors[0].exceptions[0] if isinstance(errors[0], ExceptionGroup) else errors[0])
     # bubblewrap reports an exit code only if it got as far as the command, and was not killed.
     if code is None or _read_status(status, "exit-code") is not None:
         return ""

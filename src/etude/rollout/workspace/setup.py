@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from etude.errors import RunError
+from etude.processes.tree import Output, ProcessTree
 from etude.records import Task
 from etude.rollout.worker.tracebacks import log
 from etude.rollout.workspace.folder import AttemptFolder
 from etude.rollout.workspace.links import remove_unsafe_entries
 
-_LOGGED_CHARACTERS = 2**13
+_LOGGED_BYTES = 2**13  # of each stream
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,17 @@ async def prepare(workspace: AttemptFolder, plan: SetupPlan) -> None:
         if os.path.isfile(name) and (Path(name).is_absolute() or not os.path.lexists(workspace.path / name))  # noqa: PTH113
     }
     command = [scripts.get(name, name) for name in plan.command]
-    result = await workspace.execute(command, None, json.dumps(plan.task) + "\n", tuple(scripts.values()))
+    tree, task = ProcessTree(Output(tail=_LOGGED_BYTES), Output(tail=_LOGGED_BYTES)), json.dumps(plan.task)
+    result = None
+    try:
+        result = await workspace.execute(tree, command, None, f"{task}\n", tuple(scripts.values()))
+    finally:  # also if it runs out of time
+        stdout = "" if result and not result.exit_code else tree.stdout.text()
+        if output := stdout + tree.stderr.text():
+            log(f"workspace.setup wrote:\n{output}")
     if result.exit_code:
-        log(f"workspace.setup wrote:\n{(result.stdout + result.stderr)[-_LOGGED_CHARACTERS:]}")
         cause = (result.stderr.strip() or result.stdout.strip() or "it wrote nothing").splitlines()[-1]
         raise RunError(f"workspace.setup exited with code {result.exit_code}: {cause}")
-    if result.stderr:
-        log(f"workspace.setup wrote:\n{result.stderr[-_LOGGED_CHARACTERS:]}")
 
 
 def _copy(source: Path, workspace: AttemptFolder) -> None:

@@ -10,7 +10,8 @@ import socket
 import sys
 from urllib.parse import urlsplit
 
-_MAX_CONNECTIONS = 64  # more wait their turn, so that one agent cannot use up the worker's open files
+# More wait their turn, so that one agent cannot use up the worker's open files. Idle ones count too.
+_MAX_CONNECTIONS = 1024
 _LISTEN = """\
 import os, signal, socket, sys
 _, descriptor, port, *command = sys.argv
@@ -70,7 +71,8 @@ class Tunnel:
         return server
 
     async def _join(self, agent: socket.socket) -> None:
-        with contextlib.suppress(OSError), contextlib.ExitStack() as closing:
+        """A failure to reach the gateway is raised, since it is not the agent's."""
+        with contextlib.ExitStack() as closing:
             from_agent, to_agent = await asyncio.open_connection(sock=agent)
             closing.callback(to_agent.close)
             from_gateway, to_gateway = await asyncio.open_connection(
