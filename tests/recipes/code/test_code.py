@@ -94,6 +94,33 @@ def test_a_cheat_that_passes_the_visible_tests_earns_nothing(folder, cheat):
     assert asyncio.run(attempt(folder, act)) == (None, True, False)
 
 
+@pytest.mark.parametrize(("start", "reward"), [("import time; time.sleep(2)", 1), ("while True: pass", 0)])
+def test_the_scorer_limits_computing_and_not_waiting_for_a_core(folder, monkeypatch, start, reward):
+    monkeypatch.setattr("etude.recipes.code.scorer._CPU_LIMIT_S", 1)
+
+    async def act(workspace):
+        (workspace.path / FILE).write_text(
+            f"{start}\n{REPOSITORY.files[FILE].replace(FIX['old'], FIX['new'])}"
+        )
+        (workspace.path / f"test_{FILE}").unlink()
+
+    assert asyncio.run(attempt(folder, act))[2] == reward
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"checks": [{"function": "f", "arguments": ["x" * 140_000], "returns": 1}]}, "too large"),
+        ({"checks": [{"function": "f", "arguments": [], "returns": "x" * 2**20}]}, "too large"),
+        ({"checks": [{"function": "f", "arguments": "text", "returns": 1}]}, "a list of arguments"),
+        ({"file": None}, "text in 'file'"),
+    ],
+)
+def test_a_task_that_no_repair_could_pass_is_not_scored(folder, fields, message):
+    with pytest.raises(etude.DataError, match=message):
+        asyncio.run(attempt(folder, lambda workspace: score(TASK | fields, "", workspace)))
+
+
 @async_test
 async def test_the_expected_values_cannot_be_read_or_generated(folder):
     generator = Path(sys.modules[generate_repositories.__module__].__file__)
@@ -112,7 +139,7 @@ async def test_the_agent_reads_its_mistakes_and_stops_when_the_tests_pass(folder
     outside = {"path": str(folder / "config.toml"), "old": "seed = 0", "new": "seed = 1"}
     replies = [
         tool_calls(
-            ("edit", outside), ("edit", FIX | {"old": "return"}), ("run", {"command": "rm test_*.pyc"})
+            ("edit", outside), ("edit", FIX | {"old": "return"}), ("run", {"command": "seq 1000; false"})
         ),
         tool_calls(("run", {"command": f"echo 'print(1)' >> {FILE}"}), ("edit", FIX)),
         "This is never asked for.",
@@ -123,7 +150,8 @@ async def test_the_agent_reads_its_mistakes_and_stops_when_the_tests_pass(folder
     escape, ambiguous, ran = tool_results(model.calls[1])
     assert "the repository has no file" in escape and "seed = 0" in (folder / "config.toml").read_text()
     assert "occurs 2 times" in ambiguous
-    assert f"[exit code 1]\nThe tests fail: AssertionError: {TASK['issue'].partition(', but')[0]}" in ran
+    assert ran.startswith("[exit code 1]\n1\n2\n")
+    assert f"left out]\nThe tests fail: AssertionError: {TASK['issue'].partition(', but')[0]}" in ran
     (shown,) = read_demonstrations(folder / "demonstrations.jsonl").kept[0].turns
     assert (list(model.calls[0].messages), model.calls[0].tools) == (list(shown.history), shown.tools)
 

@@ -87,7 +87,7 @@ def workspace_tools(workspace: Workspace, timeout_s: float) -> dict[str, Tool]:
     async def run(command: str) -> str:
         """Runs a shell command."""
         result = await workspace.run_async(command, timeout_s)
-        return f"{result.stdout}{result.stderr}[exit code {result.exit_code}]"
+        return f"[exit code {result.exit_code}]\n{result.stdout}{result.stderr}"  # a long one loses its end
 
     return {tool.name: tool for tool in (as_tool(edit), as_tool(run))}
 
