@@ -77,6 +77,7 @@ def test_a_name_stays_a_name_unless_its_field_is_listed(folder):
         ({"image": "a\0.png"}, "line 2.*no such file"),
         ({"image": "http://127.0.0.1/a.png"}, "line 2, 'image'.*fetches no URL"),
         ({"image": A[:-99]}, "line 2, 'image'.*not valid Base64"),
+        ({"image": A.partition(",")[2]}, "line 2, 'image': The image is Base64 with no header"),
         ({"image": [7]}, "line 2, 'image': 7 is no image"),
         ({"imgae": "a.png"}, "data.images names 'image'.*Did you mean 'imgae'"),
     ],

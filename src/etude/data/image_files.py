@@ -14,7 +14,7 @@ from typing import Any
 from cachetools import LRUCache, cached
 
 from etude.data.files import require_file
-from etude.data.images import check_image, data_url, read_image, require_size
+from etude.data.images import check_image, data_url, is_image_url, read_image, require_size
 from etude.errors import DataError
 
 _CACHE_CHARS = 128 * 2**20
@@ -106,6 +106,8 @@ class ImageFinder:
                 return self.find(name)
             case str() if value.startswith("data:"):
                 return self._spool.keep(read_image(value).data)
+            case str() if is_image_url(f"data:;base64,{value}"):
+                raise DataError('The image is Base64 with no header; put "data:image/png;base64," before it.')
             case str() if "://" in value:
                 raise DataError("Etude fetches no URL. Download the image, and give its path.")
             case str():
