@@ -44,7 +44,7 @@ def test_a_hidden_field_must_be_in_some_task():
     misspelt, nested, unknown = str(raised.value).splitlines()
     assert misspelt.startswith("t.jsonl: ")
     assert misspelt.endswith("Did you mean 'answer'?")
-    assert nested.endswith("hide 'meta'.")
+    assert nested.endswith("name 'meta'.")
     assert unknown.endswith("question, answer, meta.")
 
 

@@ -98,8 +98,7 @@ def require_fields(
 def _describe_missing(field: str, known: list[str], where: str) -> str:
     outer = field.partition(".")[0]
     if outer in known:
-        is_hidden = where.endswith("data.hidden")
-        fix = f"Only whole fields can be hidden: hide {outer!r}." if is_hidden else f"Name all of {outer!r}."
+        fix = f"It takes only whole fields: name {outer!r}."
     elif match := nearest(field, known):
         fix = f"Did you mean {match!r}?"
     else:
