@@ -5,7 +5,7 @@ from typing import Any
 
 from etude.data.conversations import Turn
 from etude.data.image_files import ImageFile
-from etude.data.images import name_image
+from etude.data.images import name_image, short_name
 from etude.data.message_images import MessageImages
 from etude.data.messages import read_parts, split_thinking
 from etude.errors import DataError
@@ -53,7 +53,7 @@ def task_key(task: Task) -> str:
         if isinstance(value, dict):
             return {name: plain(item) for name, item in value.items() if item not in (None, "")}
         if isinstance(value, ImageFile):
-            return f"image {value.fingerprint()[:16]}"
+            return short_name(value.fingerprint())
         return [plain(item) for item in value] if isinstance(value, list) else name_image(str(value))
 
     return json.dumps(plain(task), sort_keys=True)

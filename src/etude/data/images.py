@@ -50,7 +50,9 @@ class Image:
 
         frame = _decode(self.data)
         if frame.mode == "I;16":  # `convert` would clip it to white
-            frame = frame.point(lambda value: value / 257)
+            levels, clear = frame.convert("I"), frame.info.get("transparency")
+            frame = levels.point([255 if level == clear else level // 257 for level in range(2**16)], "L")
+            frame.info.pop("transparency", None)
         if frame.has_transparency_data:
             white = PIL.Image.new("RGBA", frame.size, "white")
             frame = PIL.Image.alpha_composite(white, frame.convert("RGBA"))
@@ -98,10 +100,14 @@ def is_image_url(text: str) -> bool:
         return False
 
 
+def short_name(digest: str) -> str:
+    return f"image {digest[:16]}"
+
+
 def name_image(text: str) -> str:
     """For an image's URL, its file's SHA-256 in short. Any other text is its own name."""
     try:
-        return f"image {read_image(text).digest[:16]}" if is_image_url(text) else text
+        return short_name(read_image(text).digest) if is_image_url(text) else text
     except DataError:
         return text
 
