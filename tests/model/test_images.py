@@ -3,6 +3,7 @@
 import dataclasses
 import random
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -220,6 +221,18 @@ def test_a_fast_path_that_is_wrong_for_images_fails_its_trial(monkeypatch):
     sampler = make_sampler(decoder)
     assert "The fast path is wrong for this model's images" in refusal(sampler, "gemma3")
     assert "The fast path is wrong" in refusal(sampler, "gemma3")  # though the image is cached by now
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("No room"), IndexError("No row")])
+def test_another_failure_is_logged_and_the_next_image_takes_the_trial(error, caplog):
+    _, decoder, _ = load(CPU, "qwen3_vl")
+    trial = mock.Mock(side_effect=[error, None])
+    decoder.image_encoder = ImageEncoder(decoder.model, image_processor("qwen3_vl"), trial)
+    said = refusal(sampler := make_sampler(decoder))
+    assert str(error) in said and ("smaller images" in said) == isinstance(error, torch.OutOfMemoryError)
+    assert [record.exc_info[1] for record in caplog.records if record.exc_info] == [error]
+    (reply,) = run_requests(sampler, requests_for("qwen3_vl", CHATS[:1]))
+    assert reply.ids and trial.call_count == 2
 
 
 def test_the_plain_path_refuses_images():

@@ -5,6 +5,7 @@ positions and masks are whatever transformers makes them, and no family is known
 """
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -18,10 +19,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from etude.model.decoder import Decoder, patched
+from etude.model.device import is_out_of_memory
 from etude.model.image_processor import ImageProcessor, ImagesUnsupported, TextOnlyModel
 from etude.model.policy import Model, towers
 from etude.processes.machine import available_memory, usable_cores
 from etude.records import PromptImage
+
+logger = logging.getLogger(__name__)
 
 Ints = NDArray[np.int64]
 
@@ -151,10 +155,13 @@ def _explain(error: Exception) -> ImagesUnsupported:
     cause = str(error).strip().partition("\n")[0]
     if isinstance(error, TextOnlyModel):
         return ImagesUnsupported(cause)
-    return ImagesUnsupported(
-        f"The model could not encode an image: {type(error).__name__}: {cause}\n"
-        "If memory ran out, send smaller images, or limit their size in model.image_kwargs."
+    logger.error("An image could not be encoded", exc_info=error)  # only the message leaves this process
+    fix = (
+        "Send smaller images, or limit their size in model.image_kwargs."
+        if is_out_of_memory(error)
+        else "Check that docs/images.md lists this family, and report the traceback in the model's log."
     )
+    return ImagesUnsupported(f"The model could not encode an image: {type(error).__name__}: {cause}\n{fix}")
 
 
 class _TextModelReached(Exception):
