@@ -21,7 +21,7 @@ from etude.learner.passes import tree_pass
 from etude.learner.paths import sorted_paths
 from etude.model.architecture import AttentionLayer
 from etude.model.fused import kernel_decoder
-from etude.model.kernels import paged_attention
+from etude.model.kernels import launch, paged_attention, tree_tiles
 from etude.model.kernels.adam import adam_step
 from etude.model.kernels.tree_attention import TreeAttention
 from etude.model.policy import place
@@ -47,11 +47,11 @@ class AbsentGpu:
 
 
 compiled = {}
-launch = triton.JITFunction.run
+run_kernel = triton.JITFunction.run
 
 
 def compile_only(self, *args, **kwargs):
-    kernel = launch(self, *args, **kwargs | {"warmup": True})
+    kernel = run_kernel(self, *args, **kwargs | {"warmup": True})
     compiled[kernel.hash] = (f"{self.__module__.rpartition('.')[2]}.{self.__name__}", kernel.metadata.shared)
     for tensor in args:  # nothing runs, and later steps would index with what was never written
         if (
@@ -84,6 +84,8 @@ def run(decoder, length):
 
 triton.runtime.driver.set_active(AbsentGpu())
 triton.JITFunction.run = compile_only
+# Hopper has tiles and launch options of its own, which are chosen by a tensor's device.
+launch.gpu_generation = tree_tiles.gpu_generation = lambda _: int(sys.argv[1]) // 10
 models = [
     tiny_model("qwen3", head_dim=128, num_attention_heads=16, num_key_value_heads=8),
     tiny_family("gemma4", head_dim=256, global_head_dim=512, num_attention_heads=8, num_key_value_heads=1),
