@@ -77,10 +77,8 @@ def load(backend, family, prepare=lambda model: None):
 
 def requests_for(family, chats, max_tokens=6):
     prompts = [encode_chat(family, chat) for chat in chats]
-    # transformers would take a sampled image token for part of an image.
-    ends = (image_processor(family).token_id,)
     return [
-        SampleRequest(ids, max_tokens, 1.0, 1000 * number, end_ids=ends, images=images)
+        SampleRequest(ids, max_tokens, 1.0, 1000 * number, images=images)
         for number, (ids, images) in enumerate(prompts)
     ]
 
@@ -196,14 +194,14 @@ def test_an_adapters_gradient_is_the_same_when_pieces_end_among_images(backend, 
     check_gradients(backend, family, CHATS, MicroBatchLimits(15, 15), with_adapter)
 
 
-def test_a_sampled_image_token_is_an_ordinary_token():
-    _, decoder, _ = load(CPU, "qwen3_vl")
-    (request,) = requests_for("qwen3_vl", CHATS[:1])
-    longer = dataclasses.replace(
-        request, prompt_ids=[*request.prompt_ids, image_processor("qwen3_vl").token_id, 5]
-    )
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+def test_a_sampled_image_token_is_an_ordinary_token(family):
+    _, decoder, reference = load(CPU, family)
+    (request,), earlier = requests_for(family, CHATS[:1]), [image_processor(family).token_id, 5]
+    longer = dataclasses.replace(request, prompt_ids=request.prompt_ids + earlier)
     (reply,) = run_requests(make_sampler(decoder), [longer])
-    assert reply.ids and not reply.image_error
+    expected = own_logprobs(reference, own_inputs(family, CHATS[0]), earlier + reply.ids)[2:]
+    assert reply.ids and reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def refusal(sampler, family="qwen3_vl"):

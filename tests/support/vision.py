@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import functools
 import io
 import json
@@ -165,11 +166,23 @@ def own_inputs(name, messages, tools=None):
 
 
 def own_logprobs(model, inputs, completion_ids, temperature=1.0):
-    """The model's own forward pass over the prompt and the reply."""
+    """The model's own forward pass over the prompt and the reply.
+
+    It would take a sampled image token for part of an image, so only its embeddings see the reply's ids.
+    """
     given, length = dict(inputs), inputs["input_ids"].shape[1]
-    given["input_ids"] = torch.tensor([inputs["input_ids"][0].tolist() + completion_ids[:-1]])
+    reply = torch.tensor([completion_ids[:-1]], dtype=torch.int64)
+    given["input_ids"] = torch.cat([inputs["input_ids"], torch.zeros_like(reply)], 1)
     given["attention_mask"] = torch.ones_like(given["input_ids"])
     for name in given.keys() & {"token_type_ids", "mm_token_type_ids"}:
         given[name] = torch.nn.functional.pad(given[name], (0, len(completion_ids) - 1))
-    logits = model(**given, use_cache=False).logits[0, length - 1 :]
+
+    def with_reply(_, args):
+        return torch.cat([args[0][:, :length], reply], 1) if args[0].ndim == 2 else None
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.get_decoder().modules():
+            if isinstance(module, torch.nn.Embedding):
+                hooks.enter_context(module.register_forward_pre_hook(with_reply))
+        logits = model(**given, use_cache=False).logits[0, length - 1 :]
     return (logits / (temperature or 1.0)).log_softmax(1)[range(len(completion_ids)), completion_ids]
