@@ -15,11 +15,13 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from etude.records import Call, Episode
+from etude.records import Call, Episode, Evaluation
 from etude.store.run_folder import RunFolder
+from etude.store.validations import Validation
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.browser import launch
+from support.dashboards import long_episode, new_run
 
 TASKS, GROUP_SIZE, VAL_TASKS, VAL_EVERY = 32, 4, 500, 100
 METRICS = ("entropy", "kl", "logprob_gap", "no_signal_share", "grad_norm", "loss", "step_s", "sample_s")
@@ -36,16 +38,14 @@ def generate(path, episodes):
     def group(split, group_id, size):
         task, messages = {"question": text(80), "query": text(160)}, [{"role": "user", "content": text(2500)}]
         tokens = [1] * 700, [2] * 64, [-0.5] * 64, [0] * 64
-        calls = [Call("", role, messages, text(200), "stop", 1.0, 64, *tokens) for role in ("a", "b", "c")]
-        scored = {"outcome": "scored", "calls": calls, "answer": calls[-1].reply}
-        return [
-            Episode(f"{group_id}-{member}", group_id, split, task, reward=draw.randrange(2), **scored)
-            for member in range(size)
-        ]
+        for member in range(size):
+            calls = [
+                Call("", role, messages, text(200), "stop", 1.0, 64, *tokens) for role in ("a", "b", "c")
+            ]
+            scored = {"outcome": "scored", "calls": calls, "answer": calls[-1].reply}
+            yield Episode(f"{group_id}-{member}", group_id, split, task, reward=draw.randrange(2), **scored)
 
-    folder = RunFolder(path)
-    path.mkdir(parents=True)
-    folder.rewind(None, {}, {})
+    folder = new_run(path)
     for step in range(1, -(-episodes // (TASKS * GROUP_SIZE)) + 1):
         batch = [
             e for task in range(TASKS) for e in group("train", f"train-{step * TASKS + task}", GROUP_SIZE)
@@ -55,7 +55,8 @@ def generate(path, episodes):
         if step % VAL_EVERY == 1:
             batch = [e for task in range(VAL_TASKS) for e in group("val", f"val-{step}-{task}", 1)]
             folder.episodes.put(step, "val", "rl", batch)
-            folder.validation_log.append({"stage": "rl", "step": step, "reward_mean": draw.random()})
+            result = Evaluation("rl", step, draw.random(), VAL_TASKS, 0, 0, {})
+            folder.validation_log.append(Validation(result).as_row())
 
 
 def command(*arguments):
@@ -90,7 +91,21 @@ def time_views(page, run_dir):
             "episodes_s": seconds_until(page, f"{url}#view=episodes", ".call"),
             "before_and_after_s": seconds_until(page, f"{url}#view=changes", ".call"),
             "outcome_found_nowhere_s": seconds_until(page, f"{url}#view=episodes&outcome=failed", ".empty"),
+            "text_found_nowhere_s": seconds_until(page, f"{url}#view=episodes&text=no+such+1", ".empty"),
+            "text_found_in_oldest_s": seconds_until(page, f"{url}#view=episodes&text=train-32-0", ".call"),
         }
+
+
+def time_long_episodes(page, run_dir):
+    """A group of 16 episodes of 30 turns, each with 5 KB from a tool."""
+    new_run(run_dir).episodes.put(1, "train", "rl", [long_episode("train-1", member) for member in range(16)])
+    with dashboard(run_dir) as url:
+        seconds = seconds_until(page, f"{url}#view=episodes", ".call")
+        page.goto(f"{url}#view=episodes")
+        height = page.locator(".columns").evaluate("node => node.scrollHeight")
+        loaded = page.evaluate("performance.getEntriesByType('resource').map(entry => entry.transferSize)")
+    screens = height / page.viewport_size["height"]
+    return {"long_group_s": seconds, "long_group_screens": screens, "long_group_mb": sum(loaded) / 1e6}
 
 
 def time_report(page, run_dir, out):
@@ -117,10 +132,7 @@ def main():
         page = launch(playwright).new_page(viewport={"width": 1440, "height": 900}, bypass_csp=True)
         trials = [time_views(page, run_dir) for _ in range(arguments.repeats)]
         result = {name: statistics.median(trial[name] for trial in trials) for name in trials[0]}
-        with dashboard(run_dir) as url:
-            result["text_found_nowhere_s"] = seconds_until(
-                page, f"{url}#view=episodes&text=no+such+1", ".empty"
-            )
+        result |= time_long_episodes(page, Path(scratch) / "long")
         result |= time_report(page, run_dir, Path(scratch) / "report.html")
         result["database_gb"] = RunFolder(run_dir).episodes.path.stat().st_size / 1e9
         result["load_average"] = os.getloadavg()[0]

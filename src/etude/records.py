@@ -111,6 +111,9 @@ class Call:
     choice: int = 0
     reward: float = 0.0  # its own, on top of the episode's
     advantage: float | None = None  # None if it was not trained
+    teacher_log_ratios: list[float] = field(
+        default_factory=list
+    )  # each token's log p_student - log p_teacher
     images: tuple[PromptImage, ...] = field(default=(), repr=False)
     token_values: TokenValues = field(default_factory=dict, repr=False, compare=False)  # not in the run's log
 

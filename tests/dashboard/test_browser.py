@@ -2,62 +2,32 @@
 
 import re
 import shutil
-from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support.browser import CHROMIUM, launch
-from support.dashboards import FORMAT_1, MARKUP, SVG, make_group, served, write_run, write_run_with_images
+from playwright.sync_api import expect
+from support.dashboards import (
+    FORMAT_1,
+    MARKUP,
+    SVG,
+    chart,
+    make_group,
+    served,
+    shown,
+    visit,
+    write_run,
+    write_run_with_images,
+)
 
 from etude.dashboard import report
 from etude.dashboard.run import Run
 from etude.store.run_folder import RunFolder
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-expect.set_options(timeout=30_000)
-
 
 @pytest.fixture(scope="module")
-def tab():
-    """Not for the whole session: Playwright holds this thread's event loop."""
-    with sync_playwright() as playwright:
-        yield launch(playwright).new_page(viewport={"width": 1400, "height": 900})
-
-
-@pytest.fixture
-def page(tab):
-    problems = []
-    listeners = {
-        "pageerror": lambda error: problems.append(error),
-        "console": lambda message: "ERR_CONNECTION" in message.text or problems.append(message.text),
-    }
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    yield tab
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    tab.goto("about:blank")
-    assert not problems
-
-
-@pytest.fixture(scope="module", params=["server", "report"])
-def url(request, run_dir, tmp_path_factory):
+def url(medium, run_dir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
-    paths = [run_dir, write_run(folder / "other", lr=0.5)]
-    if request.param == "server":
-        with served(*paths) as url:
-            yield url
-    else:
-        report.write_report(Run.open_all(paths), folder / "report.html")
-        yield (folder / "report.html").as_uri()
-
-
-def visit(page, url, **state):
-    page.goto(f"{url}#{urlencode(state)}")
-
-
-def chart(page, title):
-    return page.locator("figure", has=page.get_by_role("heading", name=title, exact=True))
+    with shown(medium, folder, run_dir, write_run(folder / "other", lr=0.5)) as url:
+        yield url
 
 
 def test_curves_compare_runs_and_lead_to_a_steps_episodes_by_keyboard(page, url):
@@ -85,16 +55,17 @@ def test_curves_compare_runs_and_lead_to_a_steps_episodes_by_keyboard(page, url)
 def test_a_group_shows_each_calls_role_messages_tokens_and_advantage(page, url):
     visit(page, url, view="episodes")
     expect(page.locator(".episode .reward")).to_have_text(["reward1", "reward0.25"])
-    expect(page.locator(".call header .badge")).to_have_text(
+    expect(page.locator(".call > summary .badge")).to_have_text(
         ["not trained", "trained +0.5", "not trained", "trained −0.25"]  # noqa: RUF001
     )
     first = page.locator(".episode").first
     expect(first.locator("h4")).to_have_text(["1plan", "2write"])
+    expect(first.locator(".part.tool")).to_have_text(["tool result Zürich"])  # the first calls are the same
+    first.locator("summary").first.press("Enter")
     expect(first.locator(".part.tool")).to_have_text(["calls look_up{}", "tool result Zürich"])
     expect(first.locator(".trained .text")).to_have_text("Reply of train-3-0 é")
     expect(first.locator(".trained .token").first).to_have_attribute("title", "Probability 25%")
     expect(first.locator(".trained .token").last).to_have_attribute("title", "Probability 6.25%")
-    first.get_by_text("1 message, the same in each").press("Enter")
     expect(first.locator(".message")).to_have_text("userWhich city?")
 
     page.locator(".row").first.press("ArrowDown")
@@ -105,7 +76,7 @@ def test_a_group_shows_each_calls_role_messages_tokens_and_advantage(page, url):
 
 def test_filters(page, url):
     visit(page, url, view="episodes")
-    chips = page.locator(".chip")
+    chips = page.locator(".chip:not(.other)")
     expect(chips).to_have_count(16)
     page.keyboard.press("/")
     page.keyboard.type("50% IN")
@@ -120,20 +91,22 @@ def test_filters(page, url):
         ({"step": 3, "split": "val"}, 3),
         ({"min_reward": 0.25, "max_reward": 0.5}, 2),
         ({"max_reward": 0, "split": "train"}, 2),
-        ({"before": 4}, 3),
     ]:
         visit(page, url, view="episodes", **state)
         expect(chips).to_have_count(count)
 
 
-def test_a_long_list_has_pages_and_a_slow_search_finds_it_all(page, tmp_path, monkeypatch):
-    monkeypatch.setattr("etude.dashboard.episodes._SEARCH_S", -1)  # so each answer covers one episode
+def test_a_long_list_comes_in_parts_and_a_slow_search_finds_it_all(page, tmp_path, monkeypatch):
+    monkeypatch.setattr("etude.dashboard.episodes._ANSWER_S", -1)  # so each answer covers one group
+    monkeypatch.setattr("etude.dashboard.episodes._SEARCHED_AT_ONCE", 3)
     groups = [make_group(f"train-{n}", f"Task {n}", [1]) for n in range(62)]
     RunFolder(write_run(tmp_path / "run")).episodes.put(9, "train", "rl", [group[0] for group in groups])
     with served(tmp_path / "run") as url:
         visit(page, url, view="episodes", step=9)
-        page.get_by_role("button", name="Older groups").click()
-        expect(page.locator(".row .title")).to_have_text(["Task 1", "Task 0"])
+        expect(page.locator(".count")).to_have_text("62 episodes in 62 groups")
+        expect(page.locator(".row")).to_have_count(60)
+        page.get_by_role("button", name="More groups").click()
+        expect(page.locator(".row .title")).to_have_text([f"Task {n}" for n in reversed(range(62))])
         visit(page, url, view="episodes", split="val", text="held out 1")
         expect(page.locator(".row .title")).to_have_text(["Held out 1"] * 3)
         expect(page.locator(".searching")).to_have_count(0)
@@ -157,7 +130,7 @@ def test_markup_from_a_model_stays_text(page, url):
     page.on("request", note := lambda request: requested.append(request.url))
     for tokens in ("on", "off"):
         visit(page, url, view="episodes", step=1, tokens=tokens, text=MARKUP)
-        expect(page.locator(".reply .text")).to_have_text([MARKUP] * (1 if tokens == "on" else 2))
+        expect(page.locator(".reply .text")).to_have_text([MARKUP, ""])  # all of the reply is reasoning
         for selector in (".row .title", ".task h2", ".answer .text", ".error .text", ".message .text"):
             expect(page.locator(selector)).to_have_text(MARKUP)
         expect(page.locator(".task dd")).to_contain_text(str(2**63 - 1))
@@ -190,10 +163,10 @@ def test_an_empty_folder_fills_as_a_run_writes_and_a_lost_server_is_noticed(page
                 folder.metrics.append({"step": step, "reward_mean": 0.5})
                 expect(page.locator(".row")).to_have_count(step)
                 expect(page.locator(".task h2")).to_have_text("Task 1")  # what is being read stays open
-            expect(page.locator(".strip").first.locator(".token")).to_have_count(7)  # there is no tokenizer
+            expect(page.locator(".strip").first.locator(".token")).to_have_count(21)  # there is no tokenizer
             page.get_by_role("link", name="Curves").click()
-            expect(page.locator(".badge.live")).to_be_visible()
-        expect(page.locator(".badge.live")).to_have_count(0)
+            expect(page.locator(".summary .state")).to_have_text("training")
+        expect(page.locator(".summary .state")).to_have_text("stopped")
     expect(page.locator("#notice")).to_contain_text("not answering")
     expect(page.locator(".series circle")).to_have_count(2)
 
@@ -204,9 +177,11 @@ def test_a_report_of_format_1_says_what_it_leaves_out_in_either_theme(page, tmp_
     (held,) = report.write_report(runs, tmp_path / "report.html")
     visit(page, (tmp_path / "report.html").as_uri(), view="episodes", split="train")
     expect(page.locator("#notice")).to_contain_text(
-        f"a random {held['episodes_held']} of the run's 24 episodes"
+        f"the text of {held['episodes_held']} of the run's 24 episodes"
     )
-    expect(page.locator(".reply.trained")).to_have_count(8)
+    expect(page.locator(".count")).to_have_text("16 episodes in 4 groups")
+    page.locator(".row", has_not_text="rewards only").first.click()
+    expect(page.locator(".reply.trained").first).to_be_visible()
     expect(page.locator("body")).to_have_css("background-color", "rgb(246, 246, 244)")
     page.get_by_role("button", name="Use the dark theme").click()
     expect(page.locator("body")).to_have_css("background-color", "rgb(17, 19, 22)")
@@ -214,7 +189,12 @@ def test_a_report_of_format_1_says_what_it_leaves_out_in_either_theme(page, tmp_
 
 def test_an_online_run_has_no_validation_and_lists_episodes_by_what_was_asked(page, tmp_path):
     folder = RunFolder(tmp_path)
-    unset = {"data": {"train": None, "val": None}, "agent": {"function": None}, "train": {"steps": None}}
+    unset = {
+        "run_dir": ".",
+        "data": {"train": None, "val": None},
+        "agent": {"function": None},
+        "train": {"steps": None},
+    }
     folder.rewind(None, {}, unset)
     episodes = [
         make_group(f"train-{n}", f"Request {n}", [reward])[0] for n, reward in enumerate([None, 0, 1])
@@ -235,29 +215,20 @@ def test_an_online_run_has_no_validation_and_lists_episodes_by_what_was_asked(pa
         expect(page.locator(".empty")).to_contain_text("Nothing to compare")
 
 
-@pytest.fixture(scope="module", params=["server", "report"])
-def with_images(request, tmp_path_factory):
-    path = write_run_with_images(tmp_path_factory.mktemp("images") / "run")
-    if request.param == "server":
-        with served(path) as url:
-            yield url
-    else:
-        report.write_report(Run.open_all([path]), path.with_name("report.html"))
-        yield path.with_name("report.html").as_uri()
+def test_images_are_shown_where_they_stand_and_no_other_data_url_is(page, show, tmp_path):
+    with_images = show(write_run_with_images(tmp_path / "run"))
 
-
-def test_images_are_shown_where_they_stand_and_no_other_data_url_is(page, with_images):
     def widths(selector):
         decode = "images => Promise.all(images.map(image => image.decode().then(() => image.naturalWidth)))"
         return page.locator(f"{selector} img").evaluate_all(decode)
 
     visit(page, with_images, view="episodes")
     expect(page.locator(".task h2")).to_have_text(f"image: [image] · logo: {SVG}")
-    page.locator(".episode").first.get_by_text("1 message, the same in each").click()
-    expect(page.locator(".message img")).to_have_count(1)
+    page.locator(".call > summary").first.click()
+    expect(page.locator(".message img")).to_have_count(2)
     assert [widths(part) for part in (".task", ".message", ".tool", ".answer")] == [
         [400],
-        [400],
+        [400] * 2,
         [31] * 2,
         [32] * 2,
     ]

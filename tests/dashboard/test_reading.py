@@ -1,20 +1,21 @@
 """What the dashboard reads from run folders."""
 
+import contextlib
 import json
 import shutil
+import sqlite3
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.dashboards import FORMAT_1, TOKENIZER, TOKENIZER_FILE, make_group, write_run
+from support.dashboards import FORMAT_1, TOKENIZER, TOKENIZER_FILE, make_group, new_run, read_group, write_run
 
 from etude import ConfigError, RunError
-from etude.dashboard.episodes import Episodes
+from etude.dashboard.episodes import EpisodeRange, Episodes
 from etude.dashboard.run import Run
 from etude.dashboard.tokens import load_decoder, token_texts
 from etude.records import Evaluation
 from etude.store.checkpoints import TrainState
-from etude.store.episode_reader import EpisodeFilter
 from etude.store.run_folder import RunFolder
 from etude.store.validations import Validation
 
@@ -30,39 +31,71 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def as_in_format_2(folder):
+    with contextlib.closing(sqlite3.connect(folder.episodes.path)) as database:
+        database.execute("DROP TABLE search")
+
+
 @pytest.fixture(scope="module")
 def awkward(tmp_path_factory):
-    folder = RunFolder(write_run(tmp_path_factory.mktemp("awkward") / "run"))
+    """Each text is an answer in step 1, from before the run was resumed in format 3, and in step 2."""
+    folder = new_run(tmp_path_factory.mktemp("awkward"))
     texts = [a + b for a in AWKWARD for b in AWKWARD]
-    episodes = [make_group(f"train-{n}", "", [1])[0] for n in range(len(texts))]
+    episodes = [make_group(f"train-{n // 3}", "", [1])[0] for n in range(len(texts))]
     for episode, text in zip(episodes, texts, strict=True):
         episode.episode_id, episode.answer, episode.calls = "", text, []
-    folder.episodes.put(9, "train", "rl", episodes)
-    return episodes_of(folder.path), dict(enumerate(texts, 17))  # by number, after the 16 already there
+    folder.episodes.put(1, "train", "rl", episodes)
+    as_in_format_2(folder)
+    folder.episodes.put(2, "train", "rl", episodes)
+    return episodes_of(folder.path), dict(enumerate(texts * 2, 1))
 
 
-@given(st.text(AWKWARD, min_size=1, max_size=2))
+@given(st.text(AWKWARD, min_size=1, max_size=2).filter(str.strip))
 def test_search_finds_text_as_typed_and_never_its_stored_escapes(awkward, needle):
     episodes, texts = awkward
-    found = {number for page in all_pages(episodes, 999, step=9, text=needle) for number in page}
-    assert found == {number for number, text in texts.items() if needle.lower() in text.lower()}
+    found = {number for part in all_parts(episodes.search, needle) for number in part}
+    assert found == {number for number, text in texts.items() if needle.strip().lower() in text.lower()}
 
 
-def all_pages(episodes, groups, **wanted):
-    pages = [episodes.page(EpisodeFilter(**wanted), groups)]
-    while pages[-1]["next"]:
-        pages.append(episodes.page(EpisodeFilter(before=pages[-1]["next"], **wanted), groups))
-    return [[episode["number"] for episode in page["episodes"]] for page in pages]
+def all_parts(ask, *arguments, **wanted):
+    parts = [ask(*arguments, EpisodeRange(**wanted))]
+    while parts[-1]["next"]:
+        parts.append(ask(*arguments, EpisodeRange(**wanted, before=parts[-1]["next"])))
+    return [part["found"] for part in parts]
 
 
-def test_pages_hold_whole_groups_and_every_episode_once(run_dir):
-    pages = all_pages(episodes_of(run_dir), groups=2)
-    assert pages == [[16, 15, 14, 13, 12, 11], [10, 9], [8, 7], [6, 5], [4, 3], [2, 1]]
+def test_a_slow_list_comes_in_whole_groups_with_every_episode_once(run_dir, monkeypatch):
+    def numbers(**wanted):
+        parts = filter(None, all_parts(episodes_of(run_dir).groups, **wanted))
+        return [[number for number, *_ in group["episodes"]] for (group,) in parts]
+
+    monkeypatch.setattr("etude.dashboard.episodes._ANSWER_S", -1)
+    assert numbers() == [[15, 16], [11, 12, 13, 14], *([number] for number in range(10, 0, -1))]
+    assert numbers(after=10) == [[15, 16], [11, 12, 13, 14]]
+    assert numbers(step=3) == [[15, 16], [9], [8], [7]]
+    assert numbers(step=99) == []
 
 
-def test_a_slow_search_answers_in_parts_and_misses_nothing(run_dir, monkeypatch):
-    monkeypatch.setattr("etude.dashboard.episodes._SEARCH_S", -1)
-    assert all_pages(episodes_of(run_dir), groups=9, text="city", split="train") == [[16], [15], *[[]] * 6]
+@pytest.mark.parametrize("at_once", [1, 3, 100])
+def test_a_slow_search_answers_in_parts_and_misses_nothing(run_dir, monkeypatch, at_once):
+    monkeypatch.setattr("etude.dashboard.episodes._ANSWER_S", -1)
+    monkeypatch.setattr("etude.dashboard.episodes._SEARCHED_AT_ONCE", at_once)
+    parts = all_parts(episodes_of(run_dir).search, "50%")
+    assert len(parts) == -(-16 // at_once)
+    assert {number for part in parts for number in part} == {11, 12, 13, 14}
+
+
+def test_what_a_group_shares_is_stored_once_and_goes_with_its_step(tmp_path):
+    def stored():
+        with contextlib.closing(sqlite3.connect(folder.episodes.path)) as database:
+            return b"".join(text for (text,) in database.execute("SELECT text FROM search"))
+
+    folder = new_run(tmp_path)
+    for _ in range(2):
+        folder.episodes.put(1, "train", "rl", make_group("train-1", "Which city?", [0, 1, 1]))
+        assert stored().count(b"which city?") == 1
+    folder.episodes.drop_after(0, with_warm_start=False)
+    assert stored() == b""
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\ufffd")))
@@ -82,7 +115,7 @@ def test_format_1_opens_and_its_calls_were_trained_by_role(tmp_path):
     (run,) = Run.open_all([path])
     assert run.overview()["metrics"]["reward_mean"] == [0.125, 0.28125]
     assert run.overview()["metrics"]["no_signal_share"] == [0, 0]
-    group = Episodes(run).group(1, "train-1")
+    group = read_group(path, 1, "train-1")
     assert len(group) == 4
     for episode in group:
         assert episode["advantage"]
@@ -93,7 +126,7 @@ def test_format_1_opens_and_its_calls_were_trained_by_role(tmp_path):
 
 def test_a_broken_tokenizer_costs_only_the_tokens_text(tmp_path):
     next(write_run(tmp_path / "run").rglob("tokenizer.json")).write_text("{")
-    call = episodes_of(tmp_path / "run").group(3, "train-3")[0]["calls"][0]
+    call = read_group(tmp_path / "run", 3, "train-3")[0]["calls"][0]
     assert (call["tokens"], call["reply"], len(call["logprobs"])) == (None, "Looking", 7)
 
 
@@ -140,7 +173,7 @@ def test_the_best_is_that_of_the_command_line(tmp_path, validations, saved, step
     run = validated_run(tmp_path / "run", validations, saved)
     assert run.folder.find_checkpoint("best").state.step == step
     overview = run.overview()
-    assert overview["best"] == {"stage": "rl", "step": step, "reward": pytest.approx(reward)}
+    assert overview["best"] == {"stage": "rl", "step": step, "reward": pytest.approx(reward), "saved": True}
     assert overview["warnings"] == []
 
 
@@ -151,6 +184,7 @@ def test_a_copy_with_no_checkpoints_has_a_best_and_a_damaged_validation_is_named
         "Training reward rises while validation falls"
     ]
     run.folder.validation_log.append({"step": 30})
-    assert run.overview()["best"] is None
+    assert run.overview()["best"] == {"stage": "rl", "step": 10, "reward": 0.9, "saved": False}
+    assert "validation.jsonl: the line of step 30 is not whole" in run.overview()["notes"][0]
     with pytest.raises(RunError, match=r"validation\.jsonl, line 3, is not a whole validation"):
         run.folder.validations()

@@ -5,12 +5,12 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from support.dashboards import read_group
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import etude
-from etude.dashboard.episodes import Episodes
+from etude.dashboard.episodes import EpisodeRange, Episodes
 from etude.dashboard.run import Run
-from etude.store.episode_reader import EpisodeFilter
 
 PAGE = Path(__file__).parents[2] / "docs" / "dashboard.md"
 
@@ -30,9 +30,11 @@ def test_the_dashboard_and_a_tracker_show_what_it_recorded(project):
     assert run.overview()["metrics"]["reward_mean"] == rewards
     assert {"entropy", "logprob_gap", "no_signal_share", "sample_s"} <= run.overview()["metrics"].keys()
     assert not run.is_training()  # although the process that trained it lives on
-    newest = Episodes(run).page(EpisodeFilter(split="train"), 1)["episodes"]
-    group = Episodes(run).group(2, newest[0]["group_id"])
-    assert len(group) == len(newest) == 4
+    newest = next(
+        group for group in Episodes(run).groups(EpisodeRange())["found"] if group["split"] == "train"
+    )
+    group = read_group(run.path, 2, newest["group_id"])
+    assert len(group) == 4
     for episode in group:
         assert [call["advantage"] for call in episode["calls"]] == [None, episode["advantage"]]
         assert all(len(call["tokens"]) == len(call["logprobs"]) for call in episode["calls"])

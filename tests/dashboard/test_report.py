@@ -17,8 +17,8 @@ from etude.store.run_folder import RunFolder
 
 def contents(file):
     packed = re.search(r'<script id="data" type="text/plain">(.*?)</script>', file.read_text())[1]
-    overviews, episodes, _ = (json.loads(gzip.decompress(base64.b64decode(part))) for part in packed.split())
-    return [{"overview": a, "episodes": b} for a, b in zip(overviews, episodes, strict=True)]
+    *parts, _ = (json.loads(gzip.decompress(base64.b64decode(part))) for part in packed.split())
+    return [{"overview": a, "groups": b, "episodes": c} for a, b, c in zip(*parts, strict=True)]
 
 
 def write(*arguments):
@@ -30,25 +30,30 @@ def write(*arguments):
 def test_small_runs_are_held_whole_and_a_report_may_be_written_again(run_dir, tmp_path):
     out = tmp_path / "new" / "report.html"
     write(run_dir, out)
-    assert "random" not in write(run_dir, out, "--compare", write_run(tmp_path / "other"))
+    assert "shows them all" not in write(run_dir, out, "--compare", write_run(tmp_path / "other"))
     assert [len(run["episodes"]) for run in contents(out)] == [16, 16]
 
 
-def test_of_a_huge_run_it_holds_every_curve_and_a_sample_of_whole_groups(tmp_path, monkeypatch):
+def test_of_a_huge_run_it_holds_every_reward_the_failed_the_worst_and_a_sample(tmp_path, monkeypatch):
     folder = RunFolder(write_run(tmp_path / "run"))
     for step in range(4, 44):
-        folder.episodes.put(step, "train", "rl", make_group(f"train-{step}", "Which?", [0, 1, 1]))
+        rewards = [0.01 * step, 1, 1] if step != 20 else [-1, None, 1]
+        folder.episodes.put(step, "train", "rl", make_group(f"train-{step}", "Which?", rewards))
         folder.metrics.append({"step": step, "reward_mean": 0.5})
-    monkeypatch.setattr(report, "EPISODE_BYTES", 70_000)
+    monkeypatch.setattr(report, "EPISODE_BYTES", 120_000)
     output = write(folder.path, tmp_path / "report.html")
 
     (run,) = contents(tmp_path / "report.html")
-    assert f"a random {len(run['episodes'])} of its 136 episodes" in output
+    assert f"the text of {len(run['episodes'])} of its 136 episodes" in output
+    assert len(run["episodes"]) < 100
     assert run["overview"]["metrics"]["step"] == list(range(1, 44))
+    assert sum(len(group["episodes"]) for group in run["groups"]) == 136
     assert sum(episode["split"] == "val" for episode in run["episodes"]) == 9
+    assert sum(episode["outcome"] != "scored" for episode in run["episodes"]) == 4
+    assert {0.04, 0.05, 0.06} <= {episode["reward"] for episode in run["episodes"]}
     sizes = collections.Counter(episode["step"] for episode in run["episodes"] if episode["step"] > 3)
-    assert set(sizes.values()) == {3}
-    assert min(sizes) < 15 < 35 < max(sizes)
+    whole = [step for step, size in sizes.items() if size == 3]
+    assert min(whole) < 15 < 35 < max(whole)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("index.html", "is not a report"), ("a.toml", "end in .html")])

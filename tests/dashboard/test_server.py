@@ -52,30 +52,27 @@ def test_the_policy_allows_only_the_pages_own_script(url):
 
 def test_it_takes_no_writes_and_serves_no_files(url):
     assert {get(url, "api/runs", method)[0] for method in ("POST", "PUT", "DELETE")} == {405}
-    assert get(url, "run.json")[0] == get(url, "api/episodes", run="..")[0] == 404
+    assert get(url, "run.json")[0] == get(url, "api/groups", run="..")[0] == 404
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("step", "-1"), ("step", "9" * 30), ("min_reward", "nan"), ("text", "a" * 501)]
-)
-def test_a_bad_filter_is_named(url, run_dir, name, value):
-    status, text, _ = get(url, "api/episodes", run=run_dir.name, **{name: value})
+@pytest.mark.parametrize(("name", "value"), [("step", "-1"), ("step", "9" * 30), ("before", "nan")])
+def test_a_bad_number_is_named(url, run_dir, name, value):
+    status, text, _ = get(url, "api/groups", run=run_dir.name, **{name: value})
     assert status == 400
-    assert text.startswith(f"The filter {name} must be")
+    assert text.startswith(f"The {name} must be a whole number")
 
 
-def test_an_unchanged_run_is_not_sent_again(url):
+def test_of_an_unchanged_run_only_the_state_is_sent_again(url):
     (run,) = json.loads(get(url, "api/runs")[1])
-    assert json.loads(get(url, "api/runs", known=run["version"])[1]) == [None]
+    (again,) = json.loads(get(url, "api/runs", known=run["version"])[1])
+    assert again == {"name": run["name"], "state": run["state"]}
 
 
-def test_a_damaged_file_is_named(tmp_path):
+def test_a_damaged_database_is_named(tmp_path):
     path = write_run(tmp_path / "run")
-    (path / "metrics.jsonl").write_text("{\n")
     (path / "episodes.sqlite").write_text("not a database" * 100)
     with served(path) as url:
-        assert "metrics.jsonl, line 1, is not a JSON object" in get(url, "api/runs")[1]
-        assert "episodes.sqlite: file is not a database" in get(url, "api/episodes", run="run")[1]
+        assert "episodes.sqlite: file is not a database" in get(url, "api/groups", run="run")[1]
 
 
 def test_the_command_serves_on_loopback_without_torch_until_ctrl_c(run_dir, tmp_path):
@@ -86,7 +83,7 @@ def test_the_command_serves_on_loopback_without_torch_until_ctrl_c(run_dir, tmp_
     ):
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+/", process.stdout.readline())[0]
-            assert '"tokens":["L"' in get(url, "api/group", run=run_dir.name, step=3, group="train-3")[1]
+            assert '"tokens":["L"' in get(url, "api/episode", run=run_dir.name, number=15)[1]
             process.send_signal(signal.SIGINT)
             process.wait(60)
         finally:

@@ -8,12 +8,11 @@ import random
 from collections import Counter
 
 import pytest
+from support.dashboards import read_group
 from support.groups import configure
 from support.models import tiny_tokenizer
 from support.processes import async_test
 
-from etude.dashboard.episodes import Episodes
-from etude.dashboard.run import Run
 from etude.gateway import ChatTokenizer
 from etude.gateway.chat import text_encoder
 from etude.records import Episode, EpisodeView, PackedView
@@ -90,7 +89,7 @@ async def test_what_is_read_back_is_what_the_agent_sent(serve, templated, tmp_pa
     assert [call["messages"] for call in printed] == sent
     assert [call["prompt_ids"] for call in printed] == prompts
     assert [call["tools"] for call in printed] == [call.tools for call in episode.calls]
-    (shown,) = Episodes(*Run.open_all([folder.path])).group(1, "group")
+    (shown,) = read_group(folder.path, 1, "group")
     assert [call["prompt_tokens"] for call in shown["calls"]] == list(map(len, prompts))
 
 
@@ -139,7 +138,7 @@ async def sizes(serve, template, turns, path, monkeypatch):
         to_learner=len(pickle.dumps(split_into_mini_batches([[episode]], configure()))),
         stored=folder.episodes.path.stat().st_size,
         queued=folder.inbox.path.stat().st_size,
-        to_dashboard=len(json.dumps(Episodes(*Run.open_all([path])).group(1, "group"))),
+        to_dashboard=len(json.dumps(read_group(path, 1, "group"))),
     )
 
 

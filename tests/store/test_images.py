@@ -10,7 +10,7 @@ from support.images import as_url, image_file, image_part, image_url, text_part
 
 from etude import RunError
 from etude.records import Call, Episode
-from etude.store.episode_reader import EpisodeFilter, open_reader
+from etude.store.episode_reader import open_reader
 from etude.store.episodes import as_json
 from etude.store.images import ImageStore
 from etude.store.run_folder import RunFolder
@@ -56,7 +56,7 @@ def test_a_search_finds_text_beside_an_image_and_not_in_it(folder):
     name = next(folder.path.glob("images/*.png")).name
     with open_reader(folder.episodes.path, lambda: False) as reader:
         found = [
-            sum(episode is not None for _, episode in reader.scan(EpisodeFilter(text=text)))
+            len(reader.search(text, reader.numbers()))
             for text in ("which BAR", CHART[40:50], name[:10], "png")
         ]
     assert found == [3, 0, 0, 0]

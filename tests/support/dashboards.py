@@ -7,9 +7,12 @@ import queue
 import shutil
 import threading
 from pathlib import Path
+from urllib.parse import urlencode
 
 from tokenizers import Tokenizer
 
+from etude.dashboard.episodes import EpisodeRange, Episodes
+from etude.dashboard.report import write_report
 from etude.dashboard.run import Run
 from etude.dashboard.server import serving
 from etude.records import Call, Episode, Evaluation
@@ -88,6 +91,44 @@ def write_run(path, lr=0.001):
     return path
 
 
+def new_run(path, settings=None):
+    path.mkdir(parents=True, exist_ok=True)
+    (folder := RunFolder(path)).rewind(None, {}, settings or {})
+    return folder
+
+
+def write_curve(path, rewards):
+    rows = [{"step": step, "reward_mean": reward} for step, reward in enumerate(rewards, 1)]
+    new_run(path, {"run_dir": str(path)}).metrics.replace(rows)
+    return path
+
+
+def long_episode(group_id, member, turns=30, parts_at=12):
+    """Each turn reads 5 KB from a tool. The episodes of a group are the same before the turn `parts_at`."""
+    messages, calls = [{"role": "user", "content": "Find the fault."}], []
+    for turn in range(turns):
+        name = f"file-{turn}" if turn < parts_at else f"file-{turn}-of-{member}"
+        function = {"name": "read", "arguments": name}
+        tool_calls = [{"id": f"{member}-{turn}", "type": "function", "function": function}]
+        calls.append(
+            make_call("agent", messages, f"I will read {name}", tool_calls=tool_calls, advantage=0.5)
+        )
+        result = "".join(f"{name} line {line:03}: {'text ' * 5}\n" for line in range(100))
+        messages = [*messages, {"role": "assistant", "content": None, "tool_calls": tool_calls}]
+        messages.append({"role": "tool", "content": result})
+    scored = {"outcome": "scored", "reward": member / 16, "calls": calls}
+    return Episode(f"{group_id}-{member}", group_id, "train", {"question": "Where is the fault?"}, **scored)
+
+
+def read_group(path, step, group_id):
+    """Its episodes, as the page gets them."""
+    episodes = Episodes(*Run.open_all([path]))
+    (group,) = (
+        group for group in episodes.groups(EpisodeRange(step))["found"] if group["group_id"] == group_id
+    )
+    return [episodes.episode(number) for number, *_ in group["episodes"]]
+
+
 def write_run_with_images(path):
     folder = RunFolder(path)
     folder.checkpoints.folder.mkdir(parents=True)
@@ -103,12 +144,12 @@ def write_run_with_images(path):
 
 
 @contextlib.contextmanager
-def served(*paths):
+def served(*paths, port=0):
     """Gives the dashboard's URL."""
     runs, urls, done = Run.open_all(paths), queue.Queue(), threading.Event()
 
     async def serve():
-        async with serving(runs, "127.0.0.1", 0) as url:
+        async with serving(runs, "127.0.0.1", port) as url:
             urls.put(url)
             await asyncio.to_thread(done.wait)
 
@@ -118,3 +159,22 @@ def served(*paths):
     finally:
         done.set()
         thread.join()
+
+
+@contextlib.contextmanager
+def shown(medium, scratch, *paths):
+    """Gives the URL of the runs on a server, or in a report."""
+    if medium == "server":
+        with served(*paths) as url:
+            yield url
+    else:
+        write_report(Run.open_all(paths), scratch / "report.html")
+        yield (scratch / "report.html").as_uri()
+
+
+def visit(page, url, **state):
+    page.goto(f"{url}#{urlencode(state)}")
+
+
+def chart(page, title):
+    return page.locator("figure", has=page.get_by_role("heading", name=title, exact=True))

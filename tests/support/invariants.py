@@ -13,7 +13,8 @@ ORPHAN_S = 20
 
 def contents(run):
     """A hash of each record and checkpoint."""
-    files = (path for path in run.path.rglob("*") if path.is_file() and path.suffix not in (".log", ".lock"))
+    files = (path for path in run.path.rglob("*") if path.is_file() and path.suffix != ".lock")
+    files = (path for path in files if run.logs not in path.parents)
     return {path: hashlib.sha256(path.read_bytes()).digest() for path in files}
 
 

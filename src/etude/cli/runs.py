@@ -78,8 +78,12 @@ def ui(
     from etude.dashboard.run import Run
     from etude.dashboard.server import serving
 
+    runs = Run.open_all(run_dirs)
+    for note in runs[0].skipped:
+        say(f"Warning: {note}", file=sys.stderr)
+
     async def serve() -> None:
-        async with serving(Run.open_all(run_dirs), host, port) as url:
+        async with serving(runs, host, port) as url:
             if host not in ("127.0.0.1", "::1", "localhost"):
                 say("Warning: anyone who can reach this address can read every episode.", file=sys.stderr)
             say(f"The dashboard is at {url} (Ctrl-C stops it)")
@@ -100,11 +104,14 @@ def report(
     from etude.dashboard.report import write_report
     from etude.dashboard.run import Run
 
-    overviews = write_report(Run.open_all([run_dir, *(compare or [])]), out)
+    runs = Run.open_all([run_dir, *(compare or [])])
+    for note in runs[0].skipped:
+        say(f"Warning: {note}", file=sys.stderr)
+    overviews = write_report(runs, out)
     say(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB).")
     for run in overviews:
         if run["episodes_held"] < run["episodes_in_run"]:
             say(
-                f"It has every curve of {run['name']}, and a random {run['episodes_held']:,} of its "
-                f"{run['episodes_in_run']:,} episodes. `etude ui` shows them all."
+                f"It has every curve and reward of {run['name']}, and the text of {run['episodes_held']:,} "
+                f"of its {run['episodes_in_run']:,} episodes. `etude ui` shows them all."
             )

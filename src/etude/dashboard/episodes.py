@@ -1,23 +1,38 @@
-"""Pages of episodes and single groups, with the titles and token texts that the dashboard shows."""
+"""What the dashboard asks of a run's episodes: a list of its groups, a search, and one whole episode.
 
+The page filters and sorts the list itself, so that a report needs no second copy of those rules.
+"""
+
+import itertools
 import json
-import math
 import time
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 from etude.dashboard.run import Run
 from etude.dashboard.tokens import TokenTexts
 from etude.data.images import replace_data_urls
-from etude.store.episode_reader import EpisodeFilter, EpisodeReader, open_reader
-from etude.store.episodes import COLUMNS
+from etude.store.episode_reader import EpisodeReader, open_reader
 from etude.store.files import Row
 from etude.store.images import holds_image
 
-_SUMMARY_FIELDS = ("number", *COLUMNS, "group_id")
-_SEARCH_S = 0.5
+_ANSWER_S = 0.25  # after this long, an answer gives what it has
+_SEARCHED_AT_ONCE = 100
+_GROUP_FIELDS = ("step", "split", "stage", "group_id")
 _TITLE_FIELDS = ("question", "prompt", "problem", "instruction", "goal", "input")
 _TITLE_LENGTH = 160
+
+
+class EpisodeRange(NamedTuple):
+    """Episodes by their step and number. An answer's `next` is the `before` that asks for the rest."""
+
+    step: int | None = None
+    after: int | None = None
+    before: int | None = None
+
+    def numbers(self, reader: EpisodeReader) -> range:
+        stored = reader.numbers(self.step)
+        return range(max(stored.start, (self.after or 0) + 1), min(stored.stop, self.before or stored.stop))
 
 
 class Episodes:
@@ -26,40 +41,41 @@ class Episodes:
         self.images = run.folder.episodes.images
         self._tokens = TokenTexts(run)
 
-    def index(self) -> Iterator[Row]:
-        """Every episode's step, split and group."""
-        with self._reader() as reader:
-            for _, episode in reader.scan(EpisodeFilter()):
-                if episode:
-                    yield {name: episode[name] for name in ("step", "split", "group_id")}
-
-    def page(self, wanted: EpisodeFilter, groups: int) -> Row:
-        """Newest first. `next` is the next page's `before`. A slow search returns a partial page."""
+    def groups(self, wanted: EpisodeRange) -> Row:
+        """Newest first, each with the number, outcome and reward of its episodes."""
         found: list[Row] = []
-        seen = set()
+        deadline = time.monotonic() + _ANSWER_S
         with self._reader() as reader:
-            rows = reader.scan(wanted)  # a single step is searched whole here, before the clock starts
-            deadline = time.monotonic() + _SEARCH_S if wanted.text else math.inf
-            for number, episode in rows:
-                if episode:
-                    seen.add((episode["step"], episode["group_id"]))
-                    if len(seen) > groups:
-                        return {"episodes": found, "next": number + 1}
-                    summary = {name: episode[name] for name in _SUMMARY_FIELDS}
-                    found.append(summary | {"title": _title(reader, episode)})
+            rows = reader.newest_first(wanted.numbers(reader), wanted.step)
+            for key, members in itertools.groupby(rows, lambda row: [row[name] for name in _GROUP_FIELDS]):
+                group = list(members)[::-1]
+                episodes = [[each["number"], each["outcome"], each["reward"]] for each in group]
+                fields = dict(zip(_GROUP_FIELDS, key, strict=True))
+                found.append(fields | {"title": _title(reader, group[0]), "episodes": episodes})
                 if time.monotonic() > deadline:
-                    return {"episodes": found, "next": number}
-        return {"episodes": found, "next": None}
+                    return {"found": found, "next": group[0]["number"]}
+        return {"found": found, "next": None}
 
-    def group(self, step: int, group_id: str) -> list[Row]:
-        """The group's episodes in order, with their calls. Token ids are replaced by their texts."""
+    def search(self, text: str, wanted: EpisodeRange) -> Row:
+        """The numbers of the episodes that have the text."""
+        found: set[int] = set()
+        deadline = time.monotonic() + _ANSWER_S
+        with self._reader() as reader:
+            left = wanted.numbers(reader)
+            while left:
+                left, part = left[:-_SEARCHED_AT_ONCE], left[-_SEARCHED_AT_ONCE:]
+                found |= reader.search(text, part)
+                if time.monotonic() > deadline:
+                    break
+        return {"found": sorted(found), "next": left.stop if left else None}
+
+    def episode(self, number: int) -> Row | None:
+        """With its calls, in which token ids are replaced by their texts."""
         roles = self._run.folder.settings().get("train", {}).get("roles")
         self._tokens.look_for_tokenizer()
         with self._reader() as reader:
-            return [
-                episode | {"title": _title(reader, episode), "calls": self._calls(reader, episode, roles)}
-                for episode in reader.group(step, group_id)
-            ]
+            episode = reader.episode(number)
+            return episode and episode | {"calls": self._calls(reader, episode, roles)}
 
     def _calls(self, reader: EpisodeReader, episode: Row, roles: list[str] | None) -> list[Row]:
         calls = list(reader.calls(episode["number"]))

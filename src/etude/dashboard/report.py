@@ -1,15 +1,16 @@
-"""Writes the dashboard and its data as one HTML file, with every curve and a sample of whole groups."""
+"""Writes the dashboard and its data as one HTML file, with every reward, and the episodes that fit."""
 
 import base64
 import contextlib
 import gzip
 import itertools
 import random
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from etude.dashboard.episodes import Episodes
+from etude.dashboard.episodes import EpisodeRange, Episodes
 from etude.dashboard.page import as_json, build_page
 from etude.dashboard.run import Run
 from etude.errors import ConfigError, RunError
@@ -19,8 +20,11 @@ from etude.store.images import ImageStore, files_named_in
 EPISODE_BYTES = 30 * 2**20  # of JSON, which compresses several times over
 IMAGE_BYTES = 30 * 2**20  # apart from that, so that large images do not crowd out episodes
 _MARK = b'<meta name="generator" content="Etude">'
+_SHARE_OF_TROUBLE = 0.25  # of the room, at most, for failed episodes; and as much for the worst
+_WORST = 100
+_TOO_LARGE = 20  # episodes that do not fit, after which the room counts as full
 
-_Group = tuple[int, str]  # its step and id
+_Member = tuple[int, str, float]  # an episode's number, outcome and reward
 
 
 class _HeldImages:
@@ -44,9 +48,10 @@ def write_report(runs: list[Run], out: Path) -> list[Row]:
     try:
         _require_free(out)
         images = _HeldImages()
-        overviews, episodes = zip(*(_describe(run, len(runs), images) for run in runs), strict=True)
+        overviews, groups, episodes = zip(*(_describe(run, len(runs), images) for run in runs), strict=True)
         # Apart, so that the curves need not wait for the episodes to be unpacked.
-        data = " ".join(map(_pack, (as_json(overviews), _json_list(episodes), as_json(images.by_name))))
+        parts = as_json(overviews), as_json(groups), _json_list(episodes), as_json(images.by_name)
+        data = " ".join(map(_pack, parts))
         out.parent.mkdir(parents=True, exist_ok=True)
         replace_text(out, build_page(data).html)
     except OSError as error:
@@ -71,47 +76,67 @@ def _require_free(out: Path) -> None:
                 raise ConfigError(f"{out} exists and is not a report. Choose another name, or remove it.")
 
 
-def _describe(run: Run, runs: int, images: _HeldImages) -> tuple[Row, str]:
-    room, image_room = EPISODE_BYTES // runs, IMAGE_BYTES // runs
+def _describe(run: Run, runs: int, images: _HeldImages) -> tuple[Row, list[Row], str]:
+    """Its overview, the list of all its groups, and the episodes that fit, as JSON."""
     overview, episodes = run.overview(), Episodes(run)
-    total, groups = 0, {}
-    for row in episodes.index():
-        total += 1
-        groups[row["step"], row["group_id"]] = row
-    kept: list[str] = []
-    for bundle in _by_priority(groups):
-        found = [episode for group in bundle for episode in episodes.group(*group)]
-        texts = list(map(as_json, found))
-        room -= sum(map(len, texts))
-        if room < 0:
-            break
-        kept += texts
-        image_room = images.add(episodes.images, files_named_in(found), image_room)
-    overview |= {"training": False, "episodes_held": len(kept), "episodes_in_run": total}
-    return overview, _json_list(kept)
+    pages = [episodes.groups(EpisodeRange())]
+    while pages[-1]["next"]:
+        pages.append(episodes.groups(EpisodeRange(before=pages[-1]["next"])))
+    groups = [group for page in pages for group in page["found"]]
+    members = [member for group in groups for member in group["episodes"]]
+    held: dict[int, str] = {}
+    room, image_room = EPISODE_BYTES // runs, IMAGE_BYTES // runs
+
+    def hold(numbers: Iterable[int], share: float) -> None:
+        nonlocal room, image_room
+        reserved, too_large = room * (1 - share), 0
+        for number in numbers:
+            if number in held or not (episode := episodes.episode(number)):
+                continue
+            if len(text := as_json(episode)) <= room - reserved:
+                held[number], room = text, room - len(text)
+                image_room = images.add(episodes.images, files_named_in(episode), image_room)
+            elif (too_large := too_large + 1) >= _TOO_LARGE:
+                return
+
+    hold(_failed(members), _SHARE_OF_TROUBLE)
+    hold(_worst(members), _SHARE_OF_TROUBLE)
+    hold(_sample(groups), 1)
+    overview |= {"written_at": time.time(), "episodes_held": len(held), "episodes_in_run": len(members)}
+    return overview, groups, _json_list(held.values())
 
 
-def _by_priority(groups: dict[_Group, Row]) -> Iterator[list[_Group]]:
+def _failed(members: list[_Member]) -> list[int]:
+    """Newest first, since those say why a run ended."""
+    return sorted((number for number, outcome, _ in members if outcome != "scored"), reverse=True)
+
+
+def _worst(members: list[_Member]) -> list[int]:
+    scored = sorted((reward, -number) for number, outcome, reward in members if outcome == "scored")
+    return [-negated for _, negated in scored[:_WORST]]
+
+
+def _sample(groups: list[Row]) -> Iterator[int]:
     """Training groups in turn with validation tasks before and after training, then other validations.
 
     Each kind is in random order, so that wherever the room runs out, what is held is a fair sample.
     """
-    last_validated = max((row["step"] for row in groups.values() if row["split"] == "val"), default=0)
+    last_validated = max((group["step"] for group in groups if group["split"] == "val"), default=0)
     training, between = [], []
     by_task = defaultdict(list)
-    for (step, group_id), row in groups.items():
-        if row["split"] != "val":
-            training.append([(step, group_id)])
-        elif step in (0, last_validated):
-            by_task[group_id.rpartition("-")[2]].append((step, group_id))
+    for group in groups:
+        if group["split"] != "val":
+            training.append([group])
+        elif group["step"] in (0, last_validated):
+            by_task[group["group_id"].rpartition("-")[2]].append(group)
         else:
-            between.append([(step, group_id)])
-    for pair in itertools.zip_longest(_shuffled(by_task.values()), _shuffled(training)):
-        yield from filter(None, pair)
-    yield from _shuffled(between)
+            between.append([group])
+    in_turn = itertools.zip_longest(_shuffled(training), _shuffled(by_task.values()), fillvalue=list[Row]())
+    for bundle in (*itertools.chain(*in_turn), *_shuffled(between)):
+        yield from (number for group in bundle for number, *_ in group["episodes"])
 
 
-def _shuffled(bundles: Iterable[list[_Group]]) -> list[list[_Group]]:
+def _shuffled(bundles: Iterable[list[Row]]) -> list[list[Row]]:
     shuffled = list(bundles)
     random.Random(0).shuffle(shuffled)
     return shuffled

@@ -1,39 +1,56 @@
-"""The dashboard's view of a run: settings, curves and warnings. It never writes or takes the lock."""
+"""The dashboard's view of a run: state, settings, curves and warnings. It never writes or takes the lock."""
 
 import contextlib
 import dataclasses
+import hmac
+import secrets
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import psutil
 
+from etude.dashboard.state import find_state
 from etude.dashboard.warnings import find_warnings, no_signal_share
-from etude.errors import ConfigError, RunError
+from etude.errors import ConfigError, EtudeError, RunError
 from etude.store import layout
-from etude.store.files import Row
+from etude.store.files import JsonLog, Row
 from etude.store.run_folder import RunFolder
+from etude.store.settings import flatten
 from etude.store.validations import Validation, find_best, rank_scores
 
-_DESCRIBED_BY = (layout.RUN_FILE, layout.METRICS_FILE, layout.VALIDATION_FILE, layout.WARM_START_FILE)
+_DESCRIBED_BY = (
+    layout.RUN_FILE,
+    layout.METRICS_FILE,
+    layout.VALIDATION_FILE,
+    layout.WARM_START_FILE,
+    layout.EPISODES_FILE,  # a step that fails leaves its episodes, and no metrics
+    layout.CHECKPOINTS_DIR,
+)
+_CHECKSUM_KEY = secrets.token_bytes()  # a page can compare the runs' secrets, and learns nothing else of them
 
 
 class Run:
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Path, name: str, skipped: Sequence[str] = ()) -> None:
         self.path = path
         self.name = name
+        self.skipped = skipped  # why other paths that were given with it are not shown
         self.folder = RunFolder(path)
+        self._progress: Row = {"step": 0, "steps": None, "step_s": []}  # as of the latest overview
 
     @classmethod
     def open_all(cls, paths: Sequence[Path]) -> list[Self]:
         """Names each run by the shortest end of its path that differs from the others."""
-        for path in paths:
-            _require_run_folder(path)
-        folders = list(dict.fromkeys(path.resolve() for path in paths))
+        refusals = {path: _refusal(path) for path in paths}
+        folders = list(dict.fromkeys(path.resolve() for path in paths if not refusals[path]))
+        skipped = list(filter(None, refusals.values()))
+        if not folders:
+            raise ConfigError(skipped[0])
         depth = 1
         while len({folder.parts[-depth:] for folder in folders}) < len(folders):
             depth += 1
-        return [cls(folder, str(Path(*folder.parts[-depth:]))) for folder in folders]
+        return [cls(folder, str(Path(*folder.parts[-depth:])), skipped) for folder in folders]
 
     def is_training(self) -> bool:
         """Whether a local process has the lock file open. Testing the lock could block a starting run."""
@@ -43,31 +60,66 @@ class Run:
         except (OSError, ValueError, psutil.Error):
             return False
 
-    def version(self) -> str:
-        """Changes whenever the overview may have."""
-        files = [file.stat() for name in _DESCRIBED_BY if (file := self.path / name).exists()]
-        return f"{hash((self.is_training(), *((file.st_mtime_ns, file.st_size) for file in files))):x}"
+    def state(self) -> Row:
+        holds_lock = self.is_training()  # first, since a run records its end before it lets go
+        state = find_state(self.folder.status.read(), holds_lock, time.time(), self._progress)
+        return state | {"logs": str(self.folder.logs)}
 
-    def overview(self) -> dict[str, Any]:
-        version = self.version()
-        metrics, validations = self.folder.metrics.read(), self.folder.validation_log.read()
-        settings = self.folder.settings()
-        records = []
-        with contextlib.suppress(RunError):  # a line that lacks a field can still be drawn
-            records = self.folder.validation_records()
+    def version(self) -> str:
+        """Changes whenever the overview may have, but for its state."""
+        return self._version_of(*_DESCRIBED_BY)
+
+    def _version_of(self, *names: str) -> str:
+        files = [file.stat() for name in names if (file := self.path / name).exists()]
+        return f"{hash((self, *((file.st_mtime_ns, file.st_size) for file in files))):x}"
+
+    def overview(self) -> Row:
+        """What is damaged is left out, and named in `notes`."""
+        version, notes = self.version(), list[str]()
+        description = self._description(notes)
+        settings = description.get("config", {})
+        metrics = _read(self.folder.metrics, notes)
+        records = self._validations(notes)
+        self._progress = {
+            "step": metrics[-1]["step"] if metrics else 0,
+            "steps": settings.get("train", {}).get("steps"),
+            "step_s": [row["step_s"] for row in metrics[-10:] if row.get("step_s")],
+        }
         ranked = _as_ranked(records, records[-1]) if records else []
         warnings = find_warnings(metrics, ranked, settings.get("train", {}))
+        checksums = description.get("checksums")
         return {
             "name": self.name,
             "version": version,
-            "training": self.is_training(),
-            "settings": settings,
+            "history": self._version_of(layout.RUN_FILE),  # a resume may give old numbers to new episodes
+            "state": self.state(),
+            "settings": flatten(settings),
+            "hidden": checksums and {name: _disguise(value) for name, value in checksums.items()},
+            "changes": description.get("changes", []),
             "metrics": _columns([row | {"no_signal_share": no_signal_share(row)} for row in metrics]),
-            "warm_start": _columns(self.folder.warm_start_log.read()),
-            "validations": validations,
+            "warm_start": _columns(_read(self.folder.warm_start_log, notes)),
+            "validations": [dataclasses.asdict(record.result) for record in records],
             "best": self._best(records),
             "warnings": [dataclasses.asdict(warning) for warning in warnings],
+            "notes": [*self.skipped, *notes],
         }
+
+    def _description(self, notes: list[str]) -> Row:
+        try:
+            return self.folder.description() or {}
+        except (EtudeError, OSError) as error:
+            notes.append(str(error))
+            return {}
+
+    def _validations(self, notes: list[str]) -> list[Validation]:
+        records = []
+        for row in _read(self.folder.validation_log, notes):
+            try:
+                records.append(Validation.from_row(row))
+            except (KeyError, TypeError):
+                path = self.folder.validation_log.path
+                notes.append(f"{path}: the line of step {row['step']} is not whole, and is left out.")
+        return records
 
     def _best(self, records: list[Validation]) -> Row | None:
         """That of `--checkpoint best`. Where no validated checkpoint can be read, the best of all."""
@@ -77,8 +129,26 @@ class Run:
         by_moment = {record.moment: record for record in records}
         if not (best := find_best(records, kept) or find_best(records, by_moment)):
             return None
-        stage, step = best[0]
-        return {"stage": stage, "step": step, "reward": rank_scores(records, by_moment[best[0]])[best[0]]}
+        stage, step = moment = best[0]
+        reward = rank_scores(records, by_moment[moment])[moment]
+        return {"stage": stage, "step": step, "reward": reward, "saved": moment in kept}
+
+
+def _read(log: JsonLog, notes: list[str]) -> list[Row]:
+    damaged: list[int] = []
+    try:
+        rows = log.read(damaged)
+    except OSError as error:
+        notes.append(f"Cannot read {log.path}: {error.strerror}.")
+        return []
+    if damaged:
+        more = f", as are {len(damaged) - 1:,} more" if damaged[1:] else ""
+        notes.append(f"{log.path}: line {damaged[0]} is damaged and left out{more}.")
+    return rows
+
+
+def _disguise(checksum: str) -> str:
+    return hmac.digest(_CHECKSUM_KEY, checksum.encode(), "sha256")[:4].hex()
 
 
 def _as_ranked(records: list[Validation], like: Validation) -> list[Row]:
@@ -87,16 +157,21 @@ def _as_ranked(records: list[Validation], like: Validation) -> list[Row]:
     return [r.as_row() | {"reward_mean": scores[r.moment]} for r in records if r.is_comparable(like)]
 
 
-def _require_run_folder(path: Path) -> None:
-    if not RunFolder(path).exists() and (inner := next(path.glob(f"*/{layout.RUN_FILE}"), None)):
-        raise ConfigError(f"{path} holds run folders, such as {inner.parent}. Give one, or {path}/*.")
+def _refusal(path: Path) -> str | None:
+    """Why it cannot be shown as a run, if it cannot."""
     before_any_record = (layout.LOGS_DIR, layout.LOCK_FILE, f"{layout.RUN_FILE}.", ".")
-    if not path.is_dir() or not all(file.name.startswith(before_any_record) for file in path.iterdir()):
-        RunFolder.open(path)
+    try:
+        if not RunFolder(path).exists() and (inner := next(path.glob(f"*/{layout.RUN_FILE}"), None)):
+            return f"{path} holds run folders, such as {inner.parent}. Give one, or {path}/*."
+        if not path.is_dir() or not all(file.name.startswith(before_any_record) for file in path.iterdir()):
+            RunFolder.open(path)
+    except (EtudeError, OSError) as error:
+        return str(error)
+    return None
 
 
 def _columns(rows: list[Row]) -> dict[str, list[float | None]]:
-    """One list for each numeric metric. Six digits are enough for a curve, at a third of the size."""
+    """One list for each numeric metric."""
     columns: dict[str, list[float | None]] = {}
     for index, row in enumerate(rows):
         scores = {f"scores/{name}": value for name, value in (row.get("scores") or {}).items()}
@@ -104,5 +179,5 @@ def _columns(rows: list[Row]) -> dict[str, list[float | None]]:
             if isinstance(value, int | float):
                 if name not in columns:
                     columns[name] = [None] * len(rows)
-                columns[name][index] = float(f"{value:.6g}") if isinstance(value, float) else value
+                columns[name][index] = value
     return columns

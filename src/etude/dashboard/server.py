@@ -3,25 +3,19 @@
 import asyncio
 import contextlib
 import ipaddress
-import math
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from etude.dashboard.episodes import Episodes
+from etude.dashboard.episodes import EpisodeRange, Episodes
 from etude.dashboard.page import as_json, build_page
 from etude.dashboard.run import Run
 from etude.errors import ConfigError, EtudeError, RunError
 from etude.gateway.listener import bind, url_of
-from etude.store.episode_reader import EpisodeFilter
 from etude.store.images import FILE_NAME
-
-T = TypeVar("T")
-
-_LONGEST_TEXT = 500
 
 
 @contextlib.asynccontextmanager
@@ -32,8 +26,9 @@ async def serving(runs: list[Run], host: str, port: int) -> AsyncIterator[str]:
     app.on_response_prepare.append(routes.add_headers)
     app.router.add_get("/", routes.page)
     app.router.add_get("/api/runs", routes.overviews)
-    app.router.add_get("/api/episodes", routes.episodes)
-    app.router.add_get("/api/group", routes.group)
+    app.router.add_get("/api/groups", routes.groups)
+    app.router.add_get("/api/search", routes.search)
+    app.router.add_get("/api/episode", routes.episode)
     app.router.add_get("/api/image", routes.image)
     runner = web.AppRunner(app, shutdown_timeout=0.5, access_log=None)
     await runner.setup()
@@ -84,28 +79,26 @@ class _Routes:
         return web.Response(text=self._page.html, content_type="text/html")
 
     async def overviews(self, request: web.Request) -> web.Response:
-        """Null for each run whose version the page already has."""
+        """Only the state of each run whose version the page already has."""
         known = request.query.get("known", "").split(",")
-        versions = zip(self._runs, known + [""] * len(self._runs), strict=False)
-        return await _answer(lambda: [None if run.version() == v else run.overview() for run, v in versions])
-
-    async def episodes(self, request: web.Request) -> web.Response:
-        wanted = EpisodeFilter(
-            step=_read(request, "step", _count),
-            split=_read(request, "split", _text),
-            stage=_read(request, "stage", _text),
-            outcome=_read(request, "outcome", _text),
-            min_reward=_read(request, "min_reward", _number),
-            max_reward=_read(request, "max_reward", _number),
-            before=_read(request, "before", _count),
-            text=_read(request, "text", _text),
+        return await _answer(
+            lambda: [
+                {"name": run.name, "state": run.state()} if run.version() in known else run.overview()
+                for run in self._runs
+            ]
         )
-        episodes, groups = self._episodes_of(request), _read(request, "groups", _count) or 1
-        return await _answer(lambda: episodes.page(wanted, groups))
 
-    async def group(self, request: web.Request) -> web.Response:
-        episodes, step = self._episodes_of(request), _read(request, "step", _count) or 0
-        return await _answer(lambda: episodes.group(step, request.query.get("group", "")))
+    async def groups(self, request: web.Request) -> web.Response:
+        episodes, wanted = self._episodes_of(request), _read_range(request)
+        return await _answer(lambda: episodes.groups(wanted))
+
+    async def search(self, request: web.Request) -> web.Response:
+        episodes, wanted = self._episodes_of(request), _read_range(request)
+        return await _answer(lambda: episodes.search(request.query.get("text", ""), wanted))
+
+    async def episode(self, request: web.Request) -> web.Response:
+        episodes, number = self._episodes_of(request), _read_count(request, "number") or 0
+        return await _answer(lambda: episodes.episode(number))
 
     async def image(self, request: web.Request) -> web.Response:
         episodes, name = self._episodes_of(request), request.query.get("name", "")
@@ -132,27 +125,12 @@ async def _answer(read: Callable[[], Any]) -> web.Response:
     return web.json_response(text=await asyncio.to_thread(lambda: as_json(read())))
 
 
-def _read(request: web.Request, name: str, parse: Callable[[str], T]) -> T | None:
-    try:
-        return parse(given) if (given := request.query.get(name)) else None
-    except ValueError as error:
-        raise web.HTTPBadRequest(text=f"The filter {name} must be {error}.") from None
+def _read_range(request: web.Request) -> EpisodeRange:
+    return EpisodeRange(*(_read_count(request, name) for name in EpisodeRange._fields))
 
 
-def _count(text: str) -> int:
-    if not (text.isdecimal() and len(text) < 19):
-        raise ValueError("a whole number, 0 or more")
-    return int(text)
-
-
-def _number(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if math.isfinite(number := float(text)):
-            return number
-    raise ValueError("a number")
-
-
-def _text(text: str) -> str:
-    if len(text) > _LONGEST_TEXT:
-        raise ValueError(f"at most {_LONGEST_TEXT} characters")
-    return text
+def _read_count(request: web.Request, name: str) -> int | None:
+    given = request.query.get(name)
+    if given and not (given.isdecimal() and len(given) < 19):
+        raise web.HTTPBadRequest(text=f"The {name} must be a whole number, 0 or more.")
+    return int(given) if given else None

@@ -25,6 +25,8 @@ class Status:
     tokens_sampled: int = 0
     tokens_per_s: float = 0.0
     waiting_for: str = ""
+    idle_s: float = 0.0  # since anything last moved
+    has_started: bool = False  # the model is loaded, and the agent is ready
 
 
 async def watch(status: Status, refresh: Callable[[], None], show: Callable[[Status], None]) -> None:
@@ -42,5 +44,6 @@ async def watch(status: Status, refresh: Callable[[], None], show: Callable[[Sta
             detail = f": {status.waiting_for}" if status.waiting_for else ""
             logger.info("Still %s after %.0f s%s", status.activity, now - moved_at, detail)
             notice_after *= 2
+        status.idle_s = now - moved_at
         show(status)
         await asyncio.sleep(_TICK_S)

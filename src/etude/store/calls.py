@@ -58,6 +58,8 @@ def unpack_calls(stored: Iterable[Row]) -> list[Call]:
 
 def _logged_fields(call: Call) -> Row:
     fields = {name: value for name, value in vars(call).items() if name not in ("images", "token_values")}
+    if not call.teacher_log_ratios:
+        del fields["teacher_log_ratios"]
     if call.images:
         urls = image_urls(call.messages)
         fields["image_spans"] = [[urls.index(url), digest, *span] for digest, url, *span in call.images]

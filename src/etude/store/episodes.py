@@ -1,6 +1,7 @@
 """Episodes and their calls in SQLite. Readers can come and go while a run writes."""
 
 import contextlib
+import itertools
 import json
 import os
 import sqlite3
@@ -15,6 +16,7 @@ from etude.store.calls import pack_calls, unpack_calls, whole_fields
 from etude.store.files import RESTORE_OR_MOVE, Row, explaining_sqlite_errors
 from etude.store.images import Convert, ImageStore
 from etude.store.layout import IMAGES_DIR
+from etude.store.search import Pieces, searched_text, share_within_group
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -38,6 +40,12 @@ CREATE TABLE IF NOT EXISTS calls (
     versions BLOB NOT NULL
 );
 CREATE INDEX IF NOT EXISTS calls_by_episode ON calls (episode);
+CREATE TABLE IF NOT EXISTS search (
+    first INTEGER NOT NULL,
+    last INTEGER NOT NULL REFERENCES episodes ON DELETE CASCADE,
+    text BLOB NOT NULL
+);
+CREATE INDEX IF NOT EXISTS search_by_episode ON search (last);
 """
 _LATER = "step > ? OR ? AND step = 0 AND stage = 'warm_start'"
 COLUMNS = ("step", "split", "stage", "outcome", "reward", "advantage")
@@ -63,9 +71,20 @@ def _details(fields: Row, stored_apart: tuple[str, ...], pack: Convert = _unchan
     return json.dumps(pack({name: value for name, value in fields.items() if name not in stored_apart}))
 
 
-def _call_row(episode: int | None, fields: Row, pack: Convert) -> tuple[Any, ...]:
+def _call_row(episode: int, fields: Row, pack: Convert) -> tuple[Any, ...]:
     blobs = (array(kind, fields[name]).tobytes() for name, kind in _ARRAYS.items())
     return episode, _details(fields, tuple(_ARRAYS), pack), *blobs
+
+
+def _insert(database: sqlite3.Connection, episode: Episode, pack: Convert) -> tuple[int, Pieces]:
+    """Returns its number, and the text that a search finds it by."""
+    row = *(getattr(episode, name) for name in COLUMNS), _details(vars(episode), (*COLUMNS, "calls"), pack)
+    number = database.execute("INSERT INTO episodes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
+    assert number
+    calls = list(pack_calls(episode.calls))
+    rows = (_call_row(number, call, pack) for call in calls)
+    database.executemany("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?)", rows)
+    return number, searched_text(vars(episode), calls)
 
 
 def _read_calls(database: sqlite3.Connection, episode: int, unpack: Convert) -> list[Call]:
@@ -93,15 +112,9 @@ class EpisodeStore:
             )
             for episode in episodes:
                 episode.step, episode.stage = step, stage
-                row = (
-                    *(getattr(episode, name) for name in COLUMNS),
-                    _details(vars(episode), (*COLUMNS, "calls"), pack),
-                )
-                number = database.execute(
-                    "INSERT INTO episodes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row
-                ).lastrowid
-                calls = [_call_row(number, fields, pack) for fields in pack_calls(episode.calls)]
-                database.executemany("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?)", calls)
+            for _, group in itertools.groupby(episodes, lambda episode: episode.group_id):
+                texts = dict(_insert(database, episode, pack) for episode in group)
+                database.executemany("INSERT INTO search VALUES (?, ?, ?)", share_within_group(texts))
 
     def read(self, step: int | None = None, split: str | None = None) -> Iterator[Episode]:
         where = "step = coalesce(?, step) AND split = coalesce(?, split)"

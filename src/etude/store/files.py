@@ -68,8 +68,8 @@ class JsonLog:
             file.flush()
             os.fsync(file.fileno())
 
-    def read(self) -> list[Row]:
-        """Leaves out a last line that a crash cut short."""
+    def read(self, damaged: list[int] | None = None) -> list[Row]:
+        """Leaves out a last line that a crash cut short. Other bad lines raise, or are noted in `damaged`."""
         if not self.path.exists():
             return []
         rows = []
@@ -78,12 +78,15 @@ class JsonLog:
                 row = json.loads(line)
             except ValueError:
                 row = None
-            if not (isinstance(row, dict) and "step" in row):
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                rows.append(row)
+            elif damaged is not None:
+                damaged.append(number)
+            else:
                 raise RunError(
                     f"{self.path}, line {number}, is not a JSON object with a step. "
                     "Restore or delete that line."
                 )
-            rows.append(row)
         return rows
 
     def split(self, wanted: Callable[[Row], bool]) -> tuple[list[Row], bytes]:

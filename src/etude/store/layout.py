@@ -12,6 +12,7 @@ VALIDATION_FILE = "validation.jsonl"
 WARM_START_FILE = "warm_start.jsonl"
 REWOUND_DIR = "rewound"  # records that were later than the checkpoint that a run resumed from
 LOGS_DIR = "logs"
+STATUS_FILE = "status.json"  # among the logs
 CHECKPOINTS_DIR = "checkpoints"
 
 WEIGHTS_FILE = "model.safetensors"

@@ -19,6 +19,8 @@ from etude.store.files import RESTORE_OR_MOVE, JsonLog, replace_text
 from etude.store.identity import Identity, require_same
 from etude.store.inbox import Inbox
 from etude.store.rewind import Cutoff, rewind_records
+from etude.store.settings import find_changes
+from etude.store.status import StatusFile
 from etude.store.validations import Validation, conditions_in, find_best
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.logs = path / layout.LOGS_DIR
+        self.status = StatusFile(self.logs / layout.STATUS_FILE)
         self.episodes = EpisodeStore(path / layout.EPISODES_FILE)
         self.inbox = Inbox(path / layout.INBOX_FILE)
         self.metrics = JsonLog(path / layout.METRICS_FILE)
@@ -111,7 +114,13 @@ class RunFolder:
             self.episodes.require_whole()
         self.validation_records()
 
-    def rewind(self, checkpoint: Checkpoint | None, identity: Identity, settings: dict[str, Any]) -> None:
+    def rewind(
+        self,
+        checkpoint: Checkpoint | None,
+        identity: Identity,
+        settings: dict[str, Any],
+        checksums: dict[str, str] | None = None,
+    ) -> None:
         """Sets aside what was recorded after the checkpoint. Call it only once that has loaded."""
         earlier = (self.description() or {}) if checkpoint else {}
         cutoff = Cutoff(checkpoint.state if checkpoint else None)
@@ -130,15 +139,16 @@ class RunFolder:
         if earlier and earlier["format_version"] < 3:  # its validations were made with its stored settings
             conditions = {"conditions": conditions_in(earlier["config"])}
             self.validation_log.replace([row | conditions for row in self.validation_log.read()])
-        self._write_description(
-            {
-                "format_version": layout.FORMAT_VERSION,
-                "checkpointed": checkpoint is not None,
-                "best": earlier.get("best", []),
-                "identity": earlier.get("identity", {}) | identity,
-                "config": settings,
-            }
-        )
+        description = {
+            "format_version": layout.FORMAT_VERSION,
+            "checkpointed": checkpoint is not None,
+            "best": earlier.get("best", []),
+            "identity": earlier.get("identity", {}) | identity,
+            "config": settings,
+            "checksums": checksums or {},
+        }
+        changes = find_changes(earlier, description, cutoff.step) if earlier else []
+        self._write_description(description | {"changes": earlier.get("changes", []) + changes})
 
     def _warn_of_losses(self, checkpoint: Checkpoint) -> None:
         for path in (self.metrics.path, self.episodes.path):

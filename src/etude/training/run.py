@@ -3,7 +3,6 @@
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any
 
 from etude.config import Config
 from etude.gateway import Gateway
@@ -14,6 +13,7 @@ from etude.runtime.runtime import Runtime
 from etude.runtime.status import Status
 from etude.store.checkpoints import TrainState
 from etude.store.run_folder import RunFolder
+from etude.store.settings import split_secrets
 from etude.store.trackers import Trackers
 from etude.training.advantages import AdvantageEstimator
 from etude.training.checkpointing import Checkpointer
@@ -29,12 +29,7 @@ logger = logging.getLogger(__name__)
 MakeSource = Callable[[TrainState, Gateway, Callable[[str], None]], GroupSource]
 
 _RESTARTS = 3  # in a row from one checkpoint
-_MAY_HOLD_SECRETS: dict[str, Any] = {
-    "agent": {"options", "command", "env_map"},
-    "services": {"__all__": {"env", "url", "command"}},
-    "sampler": {"urls"},
-    "teacher": {"url"},
-}
+_RECORDED = ("activity", "waiting_for", "idle_s", "steps", "seconds_left")
 
 
 async def train(
@@ -45,6 +40,23 @@ async def train(
     make_source: MakeSource | None = None,
 ) -> TrainResult:
     """The caller holds the folder's claim. By default, the agent is run on the training tasks."""
+    with folder.status.recording() as record:
+
+        def show_and_record(status: Status) -> None:
+            show(status)
+            state = "training" if status.has_started else "starting"
+            record(state=state, **{name: getattr(status, name) for name in _RECORDED})
+
+        return await _restart_on_loss(config, inputs, folder, show_and_record, make_source)
+
+
+async def _restart_on_loss(
+    config: Config,
+    inputs: Inputs,
+    folder: RunFolder,
+    show: Callable[[Status], None],
+    make_source: MakeSource | None,
+) -> TrainResult:
     restarts, restarted_from = 0, None
     while True:
         try:
@@ -72,9 +84,9 @@ async def _resume(
     state = checkpoint.state if checkpoint else TrainState(config.seed)
     inputs = inputs.resumed_at(state, config)
     advantages = AdvantageEstimator(config, state.baseline)
-    settings = config.model_dump(mode="json", exclude=_MAY_HOLD_SECRETS)
+    settings, checksums = split_secrets(config)
     if not folder.exists():  # nothing can be lost yet, and the dashboard can show the run as it starts
-        folder.rewind(checkpoint, inputs.identity, settings)
+        folder.rewind(checkpoint, inputs.identity, settings, checksums)
     if checkpoint and _is_finished(state, inputs, folder):
         logger.info("%s is already at step %d. Raise train.steps to go on.", folder.path, state.step)
         return TrainResult(folder.path, state.step, [v for v in folder.validations() if v.step <= state.step])
@@ -87,7 +99,7 @@ async def _resume(
         async with Runtime.open(config, folder.logs, show) as runtime:
             await runtime.start_with_model(request)
             folder.require_space(runtime.workers.info.checkpoint_bytes, config.train.keep_checkpoints)
-            folder.rewind(checkpoint, inputs.identity, settings)
+            folder.rewind(checkpoint, inputs.identity, settings, checksums)
             await trackers.start()
             source = (
                 make_source(state, runtime.gateway, functools.partial(setattr, runtime.status, "activity"))
@@ -99,6 +111,8 @@ async def _resume(
             validator = Validator(runtime, inputs, checkpointer, recorder)
             health = HealthMonitor(config.train.roles, config.train.max_staleness, source.is_live)
             trainer = Trainer(runtime, inputs, source, advantages, checkpointer, validator, recorder, health)
+            runtime.status.has_started = True
+            show(runtime.status)  # a run may end before the next refresh
             await runtime.supervise(trainer.run())
         failed = False
     finally:

@@ -1,134 +1,207 @@
 // The episode browser: filters, a list of groups, and the open group.
-import { choice, entry, isOn, stepThroughLinks, toggle } from "./controls.js";
+import { choice, entry, stepThroughLinks } from "./controls.js";
 import { el, emptyNote, fill, loadingInto } from "./dom.js";
-import { asCount, asMoment, asNumber, counted, groupBy, mean } from "./format.js";
-import { markOpenRow, rewardChips, sideBySide, tokenKey } from "./group.js";
+import { asCount, asExact, asMoment, asNumber, byValue, counted, formatFor, meanReward } from "./format.js";
+import { groupView, groupViewState, markOpenRow, tokensChoice } from "./group.js";
 import { extent } from "./plot.js";
-import { chosenRun, linkAfresh, linkTo, readState } from "./state.js";
+import { patternOf } from "./search.js";
+import { amendState, chosenRun, linkAfresh, NOTHING_PICKED, noteState, readState } from "./state.js";
+import { textLine } from "./text.js";
 
-const GROUPS_A_PAGE = 60;
-const keyOfGroup = (episode) => `${episode.step}/${episode.group_id}`;
-const whereFrom = (episode) => `${asMoment(episode)}${episode.split === "val" ? " · validation" : ""}`;
+const ROWS_AT_FIRST = 60;
+const SIDE_BY_SIDE = 4; // a larger group opens on two
+const DIRECTIONS = { lowest: 1, highest: -1 };
+const whereFrom = (group) => `${asMoment(group)}${group.split === "val" ? " · validation" : ""}`;
 
-function groupRows(episodes) {
-  const range = extent([[0], [1], ...episodes.map((episode) => [episode.reward ?? 0])], 0);
-  return [...groupBy(episodes, keyOfGroup)].map(([key, group]) =>
+function readFilter() {
+  const { text, split, step, outcome, min_reward, max_reward, sort } = readState();
+  return { text: patternOf() ? text : undefined, split, step, outcome, min_reward, max_reward, sort };
+}
+
+/** Null if the filter treats a group's episodes alike. `found` are the numbers that a search gave. */
+function episodeTest({ text, outcome, min_reward, max_reward }, found) {
+  if ([text, outcome, min_reward, max_reward].every((value) => value == null)) return null;
+  return ({ number, reward, ...episode }) =>
+    (text == null || found.has(number)) &&
+    (outcome == null || episode.outcome === outcome) &&
+    (min_reward == null || (reward != null && reward >= Number(min_reward))) &&
+    (max_reward == null || (reward != null && reward <= Number(max_reward)));
+}
+
+function matchingGroups(groups, filter, found) {
+  const passes = episodeTest(filter, found);
+  const rows = groups
+    .filter(({ split }) => filter.split == null || split === filter.split)
+    .map((group) => ({ group, matches: passes ? group.episodes.filter(passes) : group.episodes }))
+    .filter(({ matches }) => matches.length)
+    .map((row) => ({ ...row, reward: meanReward(row.group.episodes) }));
+  const direction = Object.hasOwn(DIRECTIONS, filter.sort) && DIRECTIONS[filter.sort];
+  return direction ? rows.sort(byValue((row) => row.reward, direction)) : rows;
+}
+
+/** A small square for each episode, darker for a higher reward. */
+const rewardChip = ({ outcome, reward }, [low, high], matches) =>
+  el(matches ? "i.chip" : "i.chip.other", {
+    "data-outcome": outcome,
+    "--level": reward == null ? 0 : (reward - low) / (high - low),
+    title: `${outcome}, reward ${asExact(reward)}`,
+  });
+
+function groupRows(rows) {
+  const rewards = rows.flatMap(({ group }) => group.episodes.flatMap(({ reward }) => reward ?? []));
+  const [low, high] = extent(rewards);
+  const range = low < high ? [low, high] : [Math.min(0, low), Math.max(1, high)];
+  const asReward = formatFor(
+    rows.map(({ reward }) => reward),
+    asNumber,
+    6,
+  );
+  return rows.map(({ group, matches, reward }) =>
     el(
       "a.row",
-      { "data-key": key },
-      el("span.title", { dir: "auto" }, group[0].title),
-      el("span.where", {}, whereFrom(group[0])),
-      rewardChips(group.toReversed(), range),
-      el("span.value", {}, asNumber(mean(group.map((episode) => episode.reward)))),
+      { "data-key": group.key },
+      el("span.title", {}, textLine(group.title)),
+      el(
+        "span.where",
+        {},
+        whereFrom(group),
+        matches.length < group.episodes.length && ` · ${matches.length} of ${group.episodes.length}`,
+        !group.episodes.some(({ held }) => held) && " · rewards only",
+      ),
+      el(
+        "span.chips",
+        {},
+        group.episodes
+          .toSorted(byValue((e) => e.reward, -1))
+          .map((e) => rewardChip(e, range, matches.includes(e))),
+      ),
+      el("span.value", { title: asExact(reward) }, asReward(reward)),
     ),
   );
 }
 
-const pageButton = (label, before) =>
-  el("button.page", { "data-key": label, onclick: () => (location.hash = linkTo({ before })) }, label);
-
-async function openGroup(source, run, key, signal) {
-  const [, step, id] = key.match(/^(\d+)\/(.*)$/s) ?? [];
-  const episodes = id ? await source.group(run, step, id, signal) : [];
-  if (!episodes.length) return emptyNote("That group is not here", "Choose one from the list.");
-  const compare = linkAfresh({ view: "changes", task: id.split("-").at(-1) });
+async function openGroup(context, key, filter) {
+  const { source, run, signal } = context;
+  const step = key.match(/^\d+(?=\/)/)?.[0];
+  const group = step && (await source.groups(run, step, signal)).find((each) => each.key === key);
+  if (!group) return emptyNote("That group is not here", "Choose one from the list.");
+  const passes = episodeTest(filter, filter.text && (await source.search(run, filter.text, step, signal)));
+  const members = group.episodes
+    .map((episode, index) => ({ ...episode, label: `Episode ${index + 1}`, matches: passes?.(episode) }))
+    .sort((a, b) => Boolean(b.matches) - Boolean(a.matches) || byValue((e) => e.reward, -1)(a, b));
+  const [first, ...rest] = members.filter(({ held }) => held);
+  // What teaches most is the episode whose reward is furthest from the first's.
+  const [contrast] = rest.toSorted(
+    byValue((e) => (e.reward == null ? null : Math.abs(e.reward - first.reward)), -1),
+  );
+  const matching = passes && members.filter(({ matches }) => matches).length;
+  const compare = linkAfresh({ view: "changes", task: group.group_id.split("-").at(-1) });
   const about = [
-    `${whereFrom(episodes[0])} · ${id} · ${counted(episodes.length, "episode")}`,
-    episodes[0].split === "val" && [" · ", el("a", { href: compare }, "before and after training")],
+    `${whereFrom(group)} · ${group.group_id} · ${counted(members.length, "episode")}`,
+    passes && `, of which ${asCount(matching)} ${matching === 1 ? "matches" : "match"}`,
+    group.split === "val" && [" · ", el("a", { href: compare }, "before and after training")],
   ];
-  return sideBySide(
-    episodes.map((episode, index) => [episode, `Episode ${index + 1}`]),
-    about,
-  );
+  const usual = members.length <= SIDE_BY_SIDE ? members : [first, contrast];
+  return groupView(context, { title: group.title, about, members, usual });
 }
 
-export function browserView(source) {
-  const afresh = { group: null, before: null };
+function filterControls() {
+  const also = { also: { ...NOTHING_PICKED, group: null, rows: null } };
   const number = { type: "number", step: "any", placeholder: "any" };
-  const controls = [
-    entry(
-      "Text",
-      "text",
-      { type: "search", maxlength: 500, placeholder: "In a task, message, reply or error" },
-      afresh,
-    ),
-    choice(
-      "Split",
-      "split",
-      [
-        ["", "Both"],
-        ["train", "Training"],
-        ["val", "Validation"],
-      ],
-      afresh,
-    ),
-    entry("Step", "step", { ...number, step: 1, min: 0 }, afresh),
+  const options = (labels) => Object.entries(labels);
+  return [
+    entry("Text", "text", { type: "search", maxlength: 500, placeholder: "Task, message or answer" }, also),
+    choice("Split", "split", options({ "": "Both", train: "Training", val: "Validation" }), also),
+    entry("Step", "step", { ...number, step: 1, min: 0 }, also),
     choice(
       "Outcome",
       "outcome",
-      [
-        ["", "Any"],
-        ["scored", "Scored"],
-        ["failed", "Failed"],
-        ["unscored", "Unscored"],
-      ],
-      afresh,
+      options({ "": "Any", scored: "Scored", failed: "Failed", unscored: "Unscored" }),
+      also,
     ),
-    entry("Reward from", "min_reward", number, afresh),
-    entry("to", "max_reward", number, afresh),
+    entry("Reward from", "min_reward", number, also),
+    entry("to", "max_reward", number, also),
+    choice("Order", "sort", options({ "": "Newest", lowest: "Worst", highest: "Best" }), also),
   ];
-  const tokens = toggle(["Tokens", tokenKey()], "tokens");
+}
+
+export function browserView(source) {
+  const [controls, tokens] = [filterControls(), tokensChoice()];
   const list = el("nav.card.list", { "aria-label": "Groups", onkeydown: stepThroughLinks });
   const detail = el("div.opened");
   const [loadList, loadDetail] = [list, detail].map(loadingInto);
-  let listed = {}; // what the list answers, and its first group, which stays open while newer ones arrive
+  let listed = {}; // what the list answers, and its first group
+  let runs;
 
-  function showGroup(run) {
-    const key = readState().group ?? listed.first;
-    markOpenRow(list, key, (group) => linkTo({ group }));
-    loadDetail([run.name, key, isOn("tokens")], async (signal) => key && openGroup(source, run, key, signal));
+  /** The first group goes into the address, so that it stays open when newer ones arrive. */
+  function showGroup() {
+    const [run, filter] = [chosenRun(runs), readFilter()];
+    if (!list.isConnected) return;
+    if (!readState().group && listed.first) noteState({ group: listed.first });
+    const key = readState().group;
+    markOpenRow(list, "group", key);
+    const open = async (signal) => key && openGroup({ source, runs, run, signal }, key, filter);
+    loadDetail([run.name, run.history, key, filter, groupViewState()], open);
   }
 
-  /** A long search comes in parts, and each is shown as it arrives. */
+  function listContent(run, filter, rows, isWhole) {
+    const limit = Number(readState().rows) || ROWS_AT_FIRST;
+    const episodes = rows.reduce((sum, { matches }) => sum + matches.length, 0);
+    const tally = `${counted(episodes, "episode")} in ${counted(rows.length, "group")}`;
+    const unsearched = filter.text && run.episodes_in_run - run.episodes_held;
+    const none = Object.values(filter).some(Boolean) ? "No episode matches" : "No episodes yet";
+    const more = () => amendState({ rows: 2 * limit });
+    if (isWhole || !filter.sort) listed.first ??= rows[0]?.group.key;
+    return [
+      isWhole ? rows.length > 0 && el("p.count", {}, tally) : el("p.count.searching", {}, `${tally} so far`),
+      unsearched > 0 &&
+        el(
+          "p.count.absent",
+          {},
+          `${counted(unsearched, "episode")} that this report leaves out were not searched.`,
+        ),
+      rows.length ? groupRows(rows.slice(0, limit)) : isWhole && emptyNote(none),
+      rows.length > limit && el("button.page", { "data-key": "more", onclick: more }, "More groups"),
+    ];
+  }
+
+  /** A long run comes in parts, and each is shown as it arrives. */
   async function listGroups(run, filter, signal) {
-    const found = [];
-    let before = filter.before;
-    for (;;) {
-      const page = await source.episodes(run, { ...filter, before, groups: GROUPS_A_PAGE }, signal);
-      signal.throwIfAborted();
-      for (const episode of page.episodes) found.push(episode);
-      before = page.next;
-      listed.first ??= found[0] && keyOfGroup(found[0]);
-      const rows = groupRows(found);
-      const newest = filter.before && pageButton("Back to the newest", null);
-      if (!before || rows.length >= GROUPS_A_PAGE) {
-        const none = Object.values(filter).some(Boolean) ? "No episode matches" : "No episodes yet";
-        return [newest, rows.length ? rows : emptyNote(none), before && pageButton("Older groups", before)];
-      }
-      fill(
-        list,
-        newest,
-        rows,
-        el("p.searching", {}, `Searching, with up to ${asCount(before - 1)} episodes to go`),
-      );
-      showGroup(run);
-    }
+    let [groups, found] = [[], new Set()];
+    const content = (isWhole) => listContent(run, filter, matchingGroups(groups, filter, found), isWhole);
+    const showPart = () => signal.aborted || (fill(list, content(false)), showGroup());
+    const loadGroups = async () => {
+      groups = await source.groups(run, filter.step, signal, (part) => ((groups = part), showPart()));
+    };
+    if (filter.text) {
+      // The list is needed only to show a match, and a search that finds nothing need not wait for it.
+      let loading;
+      const onPart = (part) => {
+        if ((found = part).size) (loading ??= loadGroups()).catch(() => {});
+        showPart();
+      };
+      found = await source.search(run, filter.text, filter.step, signal, onPart);
+      if (found.size) await (loading ?? loadGroups());
+    } else await loadGroups();
+    signal.throwIfAborted();
+    return content(true);
   }
 
-  async function refresh(runs) {
-    const run = chosenRun(runs);
-    const { text, split, step, outcome, min_reward, max_reward, before } = readState();
-    const filter = { text, split, step, outcome, min_reward, max_reward, before };
+  async function refresh(latest) {
+    runs = latest;
+    const [run, filter] = [chosenRun(runs), readFilter()];
     const wanted = JSON.stringify([run.name, filter]);
-    for (const control of [...controls, tokens]) control.sync();
+    for (const control of controls) control.sync();
+    tokens.sync(run);
     if (listed.wanted !== wanted) {
       listed = { wanted, version: run.version };
       list.scrollTop = 0;
     }
     // A new step neither moves a list that is being read, nor starts a search again.
-    if (!text && !list.scrollTop && !list.hasAttribute("aria-busy")) listed.version = run.version;
-    await loadList([wanted, listed.version], (signal) => listGroups(run, filter, signal));
-    if (listed.wanted === wanted) showGroup(run);
+    if (!filter.text && !list.scrollTop && !list.hasAttribute("aria-busy")) listed.version = run.version;
+    showGroup();
+    await loadList([wanted, listed.version, readState().rows], (signal) => listGroups(run, filter, signal));
+    if (listed.wanted === wanted) showGroup();
   }
 
   return { node: el("div.browser", {}, el("search.controls", {}, controls, tokens), list, detail), refresh };

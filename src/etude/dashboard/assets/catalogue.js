@@ -1,5 +1,5 @@
 // What each metric is called and means. One that is not listed is still drawn, under its own name.
-import { asDuration, asNumber, asShare } from "./format.js";
+import { asNumber, asSeconds, asShare } from "./format.js";
 
 const metric = (key, title, hint, format = asNumber) => ({ key, title, hint, format });
 
@@ -21,7 +21,7 @@ export const LEARNING_METRICS = [
 ];
 
 export const SPEED_METRICS = [
-  metric("step_s", "Step time", "Validation is left out", asDuration),
+  metric("step_s", "Step time", "Validation is left out", asSeconds),
   metric("tokens_per_s", "Tokens a second", "Sampled, over the whole step"),
   metric("tokens_per_pass", "Tokens a pass", "Gained by one sequence; above 1 with speculation"),
   metric("busy_share", "Model busy", "Sampling or learning", asShare),

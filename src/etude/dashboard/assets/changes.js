@@ -1,10 +1,11 @@
 // The same validation tasks at two moments of a run: which got better, which got worse, and how.
-import { choice, isOn, stepThroughLinks, toggle } from "./controls.js";
+import { choice, stepThroughLinks } from "./controls.js";
 import { el, emptyNote, fill, loadingInto } from "./dom.js";
-import { asCount, asMoment, asNumber, groupBy, mean } from "./format.js";
-import { markOpenRow, sideBySide, tokenKey } from "./group.js";
-import { chosenRun, linkTo, readState } from "./state.js";
+import { asCount, asExact, asMoment, byValue, formatFor, meanReward } from "./format.js";
+import { groupView, groupViewState, markOpenRow, tokensChoice } from "./group.js";
+import { chosenRun, NOTHING_PICKED, noteState, readState } from "./state.js";
 import { asChange } from "./summary.js";
+import { textLine } from "./text.js";
 
 const MOST_ROWS = 2000;
 const KINDS = {
@@ -12,54 +13,65 @@ const KINDS = {
   better: ["Better", (pair) => pair.change > 0],
   worse: ["Worse", (pair) => pair.change < 0],
   same: ["The same", (pair) => pair.change === 0],
+  unscored: ["Not scored at both", (pair) => pair.change == null],
 };
 
 const momentKey = ({ stage, step }) => (stage === "rl" ? String(step) : stage);
 
-async function tasksAt(source, run, { step, stage }, signal) {
-  const { episodes } = await source.episodes(run, { split: "val", step, stage, groups: 1e9 }, signal);
-  return groupBy(episodes.toReversed(), (episode) => episode.group_id.split("-").at(-1));
+async function tasksAt(source, run, moment, signal) {
+  const groups = await source.groups(run, String(moment.step), signal);
+  const validated = groups.filter(({ split, stage }) => split === "val" && stage === moment.stage);
+  return new Map(validated.reverse().map((group) => [group.group_id.split("-").at(-1), group]));
 }
 
-/** Gains, then losses, then the rest. A task with no reward at either moment is left out. */
-function pairTasks(earlier, later) {
-  const rewardOf = (group) => mean((group ?? []).map((episode) => episode.reward));
-  return [...earlier]
-    .map(([task, group]) => ({
-      task,
-      groups: [group, later.get(task)],
-      from: rewardOf(group),
-      to: rewardOf(later.get(task)),
-    }))
-    .filter(({ from, to }) => from != null && to != null)
-    .map((pair) => ({ ...pair, change: Math.abs(pair.to - pair.from) < 1e-9 ? 0 : pair.to - pair.from }))
-    .sort((a, b) => !a.change - !b.change || b.change - a.change);
+/** Gains, then losses, then the same, then those that lack a reward at either moment. */
+function pairTasks(moments) {
+  const pairOf = (task) => {
+    const groups = moments.map((tasks) => tasks.get(task));
+    const [from, to] = groups.map((group) => meanReward(group?.episodes ?? []));
+    const change = from == null || to == null ? null : Math.abs(to - from) < 1e-9 ? 0 : to - from;
+    return { task, groups, title: groups.find(Boolean).title, from, to, change };
+  };
+  return [...new Set(moments.flatMap((tasks) => [...tasks.keys()]))]
+    .map(pairOf)
+    .sort((a, b) => !a.change - !b.change || byValue((pair) => pair.change, -1)(a, b));
 }
 
-const pairRow = ({ task, groups, from, to, change }) =>
-  el(
+function pairRow({ task, title, from, to, change }) {
+  const asReward = formatFor([from, to]);
+  return el(
     "a.row",
     { "data-key": task },
-    el("span.title", { dir: "auto" }, groups[0][0].title),
-    el("span.where", {}, `${asNumber(from)} → ${asNumber(to)}`),
-    el("span.value", {}, asChange(change)),
+    el("span.title", {}, textLine(title)),
+    el("span.where", { title: `${asExact(from)} → ${asExact(to)}` }, `${asReward(from)} → ${asReward(to)}`),
+    el("span.value", {}, change != null && asChange(change)),
   );
+}
 
-async function openPair(source, run, pair, signal) {
-  const groups = await Promise.all(
-    pair.groups.map(([first]) => source.group(run, first.step, first.group_id, signal)),
+/** It opens on one episode of each moment: that whose reward is nearest the mean. */
+function openPair(context, { task, title, groups }) {
+  const sides = [...new Set(groups.filter(Boolean))].map((group) =>
+    group.episodes.map((episode, index) => ({
+      ...episode,
+      label: asMoment(group) + (group.episodes.length > 1 ? ` · ${index + 1}` : ""),
+    })),
   );
-  const columns = groups.flatMap((group) =>
-    group.map((episode, index) => [episode, asMoment(episode) + (group.length > 1 ? ` · ${index + 1}` : "")]),
-  );
-  return sideBySide(columns, `Validation task ${Number(pair.task) + 1}`); // as etude eval counts
+  const typical = (side) => {
+    const distance = ({ reward }) => (reward == null ? null : Math.abs(reward - meanReward(side)));
+    return side.filter(({ held }) => held).sort(byValue(distance, 1))[0];
+  };
+  const about = `Validation task ${Number(task) + 1}`; // as etude eval counts
+  return groupView(context, { title, about, members: sides.flat(), usual: sides.map(typical) });
 }
 
 export function changesView(source) {
-  const [from, to] = [choice("Before", "from"), choice("After", "to")];
-  const kind = choice("Tasks", "kind", null, { task: null });
-  const tally = el("p.tally");
-  const tokens = toggle(["Tokens", tokenKey()], "tokens");
+  const [from, to] = [
+    ["Before", "from"],
+    ["After", "to"],
+  ].map((names) => choice(...names, null, { also: NOTHING_PICKED }));
+  const kinds = Object.entries(KINDS).map(([value, [label]]) => [value, label]);
+  const kind = choice("Tasks", "kind", kinds, { also: { ...NOTHING_PICKED, task: null } });
+  const [tally, tokens] = [el("p.tally"), tokensChoice()];
   const list = el("nav.card.list", { "aria-label": "Validation tasks", onkeydown: stepThroughLinks });
   const detail = el("div.opened");
   const [loadList, loadDetail] = [list, detail].map(loadingInto);
@@ -77,6 +89,13 @@ export function changesView(source) {
   const node = el("div");
   let [pairs, shown] = [[], []];
 
+  function showTally() {
+    const countOf = (name) => pairs.filter(KINDS[name][1]).length;
+    const part = (name, words) => [el("b", {}, asCount(countOf(name))), words];
+    const unscored = countOf("unscored") > 0 && [", ", part("unscored", " not scored at both")];
+    fill(tally, part("better", " better, "), part("worse", " worse, "), part("same", " the same"), unscored);
+  }
+
   async function refresh(runs) {
     const run = chosenRun(runs);
     const state = readState();
@@ -85,33 +104,37 @@ export function changesView(source) {
     const momentOf = (key, index) =>
       run.validations.find((v) => momentKey(v) === key) ?? run.validations.at(index);
     const moments = [momentOf(state.from, 0), momentOf(state.to, -1)];
-    const options = run.validations.map((v) => [momentKey(v), `${asMoment(v)} (${asNumber(v.reward_mean)})`]);
-    [from, to].forEach((control, index) => control.sync(momentKey(moments[index]), options));
-    const wanted = Object.hasOwn(KINDS, state.kind) ? state.kind : "";
-    kind.sync(
-      wanted,
-      Object.entries(KINDS).map(([value, [label]]) => [value, label]),
+    const keys = moments.map(momentKey);
+    noteState({ from: keys[0], to: keys[1] }); // or the next validation would replace what is being read
+    const asReward = formatFor(
+      run.validations.map((v) => v.reward_mean),
+      undefined,
+      6,
     );
-    tokens.sync();
-    const compared = [run.name, moments.map(momentKey)];
-    await loadList([compared, wanted], async (signal) => {
-      pairs = pairTasks(
-        ...(await Promise.all(moments.map((moment) => tasksAt(source, run, moment, signal)))),
-      );
+    const options = run.validations.map((v) => [momentKey(v), `${asMoment(v)} (${asReward(v.reward_mean)})`]);
+    [from, to].forEach((control, index) => control.sync(keys[index], options));
+    const wanted = Object.hasOwn(KINDS, state.kind) ? state.kind : "";
+    kind.sync(wanted);
+    tokens.sync(run);
+    await loadList([run.name, run.history, keys, wanted], async (signal) => {
+      const tasks = await Promise.all(moments.map((moment) => tasksAt(source, run, moment, signal)));
+      signal.throwIfAborted();
+      pairs = pairTasks(tasks);
       shown = pairs.filter(KINDS[wanted][1]);
-      const countOf = (name) => el("b", {}, asCount(pairs.filter(KINDS[name][1]).length));
-      fill(tally, countOf("better"), " better, ", countOf("worse"), " worse, ", countOf("same"), " the same");
+      showTally();
       return [
         shown.length ? shown.slice(0, MOST_ROWS).map(pairRow) : emptyNote("No such task"),
         shown.length > MOST_ROWS && emptyNote(`And ${asCount(shown.length - MOST_ROWS)} more`),
       ];
     });
-    if (list.hasAttribute("aria-busy")) return;
-    const pair = pairs.find(({ task }) => task === readState().task) ?? shown[0];
-    markOpenRow(list, pair?.task, (task) => linkTo({ task }));
-    await loadDetail(
-      [compared, pair?.task, isOn("tokens")],
-      async (signal) => pair && openPair(source, run, pair, signal),
+    if (list.hasAttribute("aria-busy") || !list.isConnected) return;
+    const task = readState().task ?? shown[0]?.task;
+    const pair = pairs.find((each) => each.task === task);
+    markOpenRow(list, "task", task);
+    await loadDetail([run.name, run.history, keys, task, groupViewState()], async (signal) =>
+      pair
+        ? openPair({ source, runs, run, signal }, pair)
+        : task && emptyNote("That task was not validated at these moments"),
     );
   }
 

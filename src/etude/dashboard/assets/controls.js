@@ -1,11 +1,13 @@
 // Inputs that are bound to a name in the URL. Each has `sync`, which shows the URL's value.
 import { el, fill } from "./dom.js";
-import { amendState, readState } from "./state.js";
+import { amendState, changeState, readState } from "./state.js";
 
 const TYPING_PAUSE_MS = 250;
 
-export function choice(label, name, options, alsoSet = {}) {
-  const select = el("select", { name, onchange: () => amendState({ [name]: select.value, ...alsoSet }) });
+/** A change `also` sets other names. With `replace`, the Back button skips it. */
+export function choice(label, name, options, { also, replace } = {}) {
+  const onchange = () => (replace ? amendState : changeState)({ [name]: select.value, ...also });
+  const select = el("select", { name, onchange });
   let listed;
   const sync = (current = readState()[name] ?? "", choices = options) => {
     if (listed !== JSON.stringify(choices))
@@ -19,17 +21,27 @@ export function choice(label, name, options, alsoSet = {}) {
   return Object.assign(el("label.field", {}, el("span", {}, label), select), { sync });
 }
 
-export function entry(label, name, attributes, alsoSet = {}) {
-  let timer;
+/** The Back button undoes all that was typed in one go. */
+export function entry(label, name, attributes, { also }) {
+  let timer, typed;
   const commit = () => {
     timer = null;
-    if (input.isConnected && input.validity.valid) amendState({ [name]: input.value, ...alsoSet });
+    if (!(input.isConnected && input.validity.valid)) return;
+    const goesOn = typed && typed === readState()[name];
+    typed = input.value;
+    (goesOn ? amendState : changeState)({ [name]: input.value, ...also });
   };
   const oninput = () => {
     clearTimeout(timer);
     timer = setTimeout(commit, TYPING_PAUSE_MS);
   };
-  const input = el("input", { name, autocomplete: "off", oninput, ...attributes });
+  const input = el("input", {
+    name,
+    autocomplete: "off",
+    oninput,
+    onblur: () => (typed = null),
+    ...attributes,
+  });
   const sync = () => {
     const value = readState()[name] ?? "";
     const typing = timer || (input === document.activeElement && !input.validity.valid);

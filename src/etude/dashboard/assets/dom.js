@@ -12,7 +12,8 @@ function build(node, classes, attributes, children) {
   return node;
 }
 
-const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
+const present = (children) =>
+  children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
 
 /** `el("a.quiet", { href }, "text")`. An attribute may also be a listener or a CSS variable. */
 export function el(selector, attributes, ...children) {
@@ -35,6 +36,15 @@ export function fill(parent, ...children) {
   [...parent.querySelectorAll("[data-key]")]
     .find((n) => n.dataset.key === key)
     ?.focus({ preventScroll: true });
+}
+
+/** Fills a node again only when the key changes, since that clears what a person has selected in it. */
+export function filledOnChange(node) {
+  let shownKey;
+  return (key, content) => {
+    if (JSON.stringify(key) !== shownKey) fill(node, content());
+    shownKey = JSON.stringify(key);
+  };
 }
 
 export const emptyNote = (title, text) =>

@@ -1,26 +1,40 @@
 const MISSING = "–";
+const DIGITS = { usual: 3, most: 12 }; // significant; past the most, two numbers differ only by rounding
 const withMinus = (text) => text.replace(/^-/, "−");
 
-export function asNumber(value) {
+/** Digits before the point are never dropped. */
+export function asNumber(value, digits = DIGITS.usual) {
   if (value == null) return MISSING;
-  const size = Math.abs(value);
-  if (size >= 1e4 || (size >= 1e3 && size % 500 === 0))
-    return withMinus(value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 1 }));
-  if (size && size < 1e-3) return withMinus(Number(value.toPrecision(2)).toExponential());
-  return withMinus(String(Number(value.toPrecision(size >= 1000 ? 4 : 3))));
+  const [size, rounded] = [Math.abs(value), Number(value.toPrecision(digits))];
+  if (size && (size < 1e-3 || size >= 1e9)) return withMinus(rounded.toExponential());
+  const shown = size >= 10 ** digits ? Math.round(value) : rounded;
+  return withMinus((shown || 0).toLocaleString("en", { maximumFractionDigits: 16 }));
 }
 
+/** A format with enough digits to tell these values apart. */
+export function formatFor(values, format = asNumber, most = DIGITS.most) {
+  const distinct = (digits) => new Set(values.map((value) => format(value, digits))).size;
+  const wanted = distinct(most);
+  let digits = DIGITS.usual;
+  while (distinct(digits) < wanted) digits += 1;
+  return (value) => format(value, digits);
+}
+
+export const asExact = (value) => (value == null ? MISSING : withMinus(String(value)));
 export const asCount = (value) => value.toLocaleString("en");
 export const asSigned = (value) => (value > 0 ? "+" : "") + asNumber(value);
-export const asShare = (value) => (value == null ? MISSING : `${asNumber(Math.round(value * 1e4) / 100)}%`);
+export const asShare = (value, digits) => (value == null ? MISSING : `${asNumber(value * 100, digits)}%`);
 export const counted = (count, noun) => `${asCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+export const asTime = (date) => date.toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "medium" });
 
-export function asDuration(seconds) {
+export function asDuration(seconds, digits) {
   if (seconds == null) return MISSING;
-  if (seconds < 120) return `${asNumber(seconds)} s`;
-  return seconds < 7200 ? `${asNumber(seconds / 60)} min` : `${asNumber(seconds / 3600)} h`;
+  const [size, unit] = seconds < 120 ? [1, "s"] : seconds < 7200 ? [60, "min"] : [3600, "h"];
+  return `${asNumber(seconds / size, digits)} ${unit}`;
 }
+
+export const asSeconds = (seconds, digits) => `${asNumber(seconds, digits)} s`;
 
 export const asMoment = ({ stage, step }) =>
   ({ untrained: "Untrained", warm_start: "Warm start" })[stage] ?? `Step ${step}`;
@@ -32,13 +46,8 @@ export function mean(values) {
   return known.length ? total(known) / known.length : null;
 }
 
-/** Items by key, in the order that each key first comes. */
-export function groupBy(items, keyOf) {
-  const groups = new Map();
-  for (const item of items) {
-    const key = keyOf(item);
-    if (!groups.has(key)) groups.set(key, []);
-    groups.get(key).push(item);
-  }
-  return groups;
-}
+export const meanReward = (episodes) => mean(episodes.map(({ reward }) => reward));
+
+/** Compares in either direction, with null last in both. */
+export const byValue = (valueOf, direction) => (a, b) =>
+  (valueOf(a) == null) - (valueOf(b) == null) || direction * (valueOf(a) - valueOf(b));

@@ -14,8 +14,6 @@ export class Picture {
   }
 }
 
-export const isImage = (text) => REFERENCE.test(text) || INLINE.test(text);
-
 /** A copy in which each image is a `Picture`. `locate` gives a stored file's address, if it has one. */
 export function withPictures(value, locate) {
   if (typeof value === "string") {

@@ -3,14 +3,23 @@ import { browserView } from "./browser.js";
 import { changesView } from "./changes.js";
 import { swatch } from "./chart.js";
 import { curvesView } from "./curves.js";
-import { el, fill } from "./dom.js";
-import { asCount } from "./format.js";
+import { el, fill, filledOnChange } from "./dom.js";
+import { asCount, asTime } from "./format.js";
 import { settingsView } from "./settings.js";
 import { openSource } from "./source.js";
-import { amendState, chosenRun, hiddenRuns, linkAfresh, readState } from "./state.js";
+import {
+  amendState,
+  changeState,
+  chosenRun,
+  isHidden,
+  linkAfresh,
+  NOTHING_PICKED,
+  readState,
+} from "./state.js";
+import { stateBadge } from "./summary.js";
 
 const POLL_MS = 2000;
-const RUN_COLORS = 8;
+const RUN_COLORS = 12; // in theme.css. Further hues are a golden angle apart.
 const VIEWS = [
   { name: null, label: "Curves", make: curvesView },
   { name: "episodes", label: "Episodes", make: browserView, oneRun: true },
@@ -22,18 +31,26 @@ const dataSource = openSource();
 let knownRuns = [];
 let mounted = {};
 let trouble = null;
+let heardAt = null;
+const [showHeader, showNotices] = ["top", "notice"].map((id) => filledOnChange(document.getElementById(id)));
+
+const colorOf = (index) => (index < RUN_COLORS ? `var(--run-${index})` : `oklch(62% 0.12 ${index * 137.5})`);
+
+/** When the page's data was last known to hold, unless that is now. */
+function asOf() {
+  const time = dataSource.live ? trouble && heardAt : knownRuns[0].written_at * 1000;
+  return time ? asTime(new Date(time)) : null;
+}
 
 function runButton(run, view) {
-  const hidden = hiddenRuns();
-  const on = view.oneRun ? run === chosenRun(knownRuns) : !hidden.includes(run.index);
-  const hide = (on ? [...hidden, run.index] : hidden.filter((index) => index !== run.index)).join();
-  const onclick = () => amendState(view.oneRun ? { run: run.name, group: null, before: null } : { hide });
-  return el(
-    "button.run",
-    { "aria-pressed": String(on), "data-key": `run ${run.index}`, onclick },
-    swatch(run),
-    run.name,
-  );
+  const on = view.oneRun ? run === chosenRun(knownRuns) : !isHidden(run);
+  const hidden = knownRuns.filter((other) => (other === run ? on : isHidden(other)));
+  const onclick = () =>
+    view.oneRun
+      ? changeState({ ...NOTHING_PICKED, run: run.name, group: null, from: null, to: null })
+      : amendState({ hide: hidden.map(({ name }) => encodeURIComponent(name)).join() });
+  const attributes = { "aria-pressed": String(on), "data-key": `run ${run.index}`, onclick };
+  return el("button.run", attributes, swatch(run), el("span", {}, run.name), stateBadge(run));
 }
 
 function themeButton() {
@@ -48,20 +65,30 @@ function themeButton() {
   });
 }
 
-function showNotice() {
+function notices() {
   const run = mounted.view?.oneRun && chosenRun(knownRuns);
-  const sample =
+  const unfinished = knownRuns.filter(({ state }) =>
+    ["starting", "training", "stalled"].includes(state.name),
+  );
+  return [
+    trouble && (heardAt ? `${trouble} This page is as of ${asOf()}, and keeps trying.` : trouble),
+    !dataSource.live &&
+      unfinished.length > 0 &&
+      `This report was written on ${asOf()}, before the end of ${unfinished.map(({ name }) => name).join(", ")}. It does not update.`,
     run?.episodes_held < run?.episodes_in_run &&
-    `This report holds a random ${asCount(run.episodes_held)} of the run's ${asCount(run.episodes_in_run)} episodes, ` +
-      "and the counts here are of those. The curves are whole. etude ui shows every episode.";
-  fill(document.getElementById("notice"), trouble ?? sample);
+      `This report has every reward, and the text of ${asCount(run.episodes_held)} of the run's ${asCount(run.episodes_in_run)} episodes.`,
+    ...new Set(knownRuns.flatMap(({ notes }) => notes)),
+  ].filter(Boolean);
 }
+
+const showNotice = () => showNotices(notices(), () => notices().map((text) => el("p", {}, text)));
 
 function render() {
   const state = readState();
   const view = VIEWS.find(({ name }) => name === state.view) ?? VIEWS[0];
   document.documentElement.dataset.theme = state.theme ?? "";
-  if (!knownRuns.length) return;
+  document.body.classList.toggle("stale", Boolean(trouble));
+  if (!knownRuns.length) return showNotice();
   document.title = `${knownRuns.map((run) => run.name).join(", ")} · Etude`;
   // A run ends with a validation, whose hundreds of groups would otherwise head the list.
   const hasSteps = Boolean(chosenRun(knownRuns).metrics.step);
@@ -75,45 +102,40 @@ function render() {
       },
       other.label,
     );
-  fill(
-    document.getElementById("top"),
+  showHeader([location.hash, hasSteps, knownRuns.map((run) => [run.name, run.state.name])], () => [
     el("h1", {}, "Etude"),
     el("nav.tabs", { "aria-label": "Views" }, VIEWS.map(tab)),
     el(
       "div.runs",
       {},
-      knownRuns.length > 1 ? knownRuns.map((run) => runButton(run, view)) : el("span", {}, knownRuns[0].name),
+      knownRuns.length > 1
+        ? knownRuns.map((run) => runButton(run, view))
+        : [el("span", {}, knownRuns[0].name), stateBadge(knownRuns[0])],
     ),
     themeButton(),
-  );
+  ]);
   if (mounted.view !== view) {
     mounted = { view, ...view.make(dataSource) };
     fill(document.getElementById("view"), mounted.node);
     scrollTo(0, 0);
   }
   showNotice();
-  mounted.refresh(knownRuns);
+  mounted.refresh(knownRuns, asOf());
 }
 
+/** It draws after every answer, which also loads again whatever failed to load. */
 async function poll() {
-  let answers = [];
+  if (document.hidden && knownRuns.length) return setTimeout(poll, POLL_MS);
   try {
-    if (!document.hidden || !knownRuns.length) answers = await dataSource.runs(knownRuns);
-    trouble = null;
+    const answers = await dataSource.runs(knownRuns);
+    const known = (name) => knownRuns.find((run) => run.name === name);
+    knownRuns = answers.map((run, index) => ({ ...known(run.name), ...run, index, color: colorOf(index) }));
+    [trouble, heardAt] = [null, Date.now()];
   } catch (error) {
-    trouble =
-      error instanceof TypeError
-        ? "The dashboard's server is not answering, so this may be out of date."
-        : error.message;
+    const isLost = error instanceof TypeError || error.name === "TimeoutError";
+    trouble = isLost ? "The dashboard's server is not answering." : error.message;
   }
   if (dataSource.live) setTimeout(poll, POLL_MS);
-  showNotice();
-  if (!answers.some(Boolean)) return;
-  knownRuns = answers.map((run, index) => ({
-    ...(run ?? knownRuns[index]),
-    index,
-    color: `var(--run-${index % RUN_COLORS})`,
-  }));
   render();
 }
 

@@ -13,37 +13,54 @@ export function roundTicks(low, high, count, wholeOnly = false) {
   return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * gap);
 }
 
-export function extent(points, axis) {
+export function extent(values) {
   let [low, high] = [Infinity, -Infinity];
-  for (const point of points) [low, high] = [Math.min(low, point[axis]), Math.max(high, point[axis])];
+  for (const value of values) [low, high] = [Math.min(low, value), Math.max(high, value)];
   return [low, high];
 }
 
 export const scale = (from, to, start, end) => (value) =>
   start + ((value - from) / (to - from)) * (end - start);
 
-/** The mean of each point's neighbours on both sides, so that the line does not lag. */
-export function smoothed(points) {
-  const reach = Math.round(points.length / 24);
-  const sums = [0];
-  for (const [, y] of points) sums.push(sums.at(-1) + y);
-  return points.map(([x], index) => {
-    const [from, to] = [Math.max(0, index - reach), Math.min(points.length, index + reach + 1)];
-    return [x, (sums[to] - sums[from]) / (to - from)];
+/** The mean of each point's last `steps` steps. It never looks ahead, so runs that start alike are drawn alike. */
+export function smoothed(points, steps) {
+  let [first, sum] = [0, 0];
+  return points.map(([x, y], index) => {
+    sum += y;
+    while (points[first][0] <= x - steps) sum -= points[first++][1];
+    return [x, sum / (index - first + 1)];
   });
 }
 
-/** The lowest and highest of each stretch, so that a long run draws fast and still shows its spikes. */
-export function thinned(points, stretches) {
-  const size = Math.floor(points.length / stretches);
-  if (size < 3) return points;
+/** The points in the range, and the one on each side to which the line leads. */
+export function reaching(points, [from, to]) {
+  const after = points.findIndex(([x]) => x >= to);
+  return points.slice(
+    Math.max(
+      0,
+      points.findLastIndex(([x]) => x <= from),
+    ),
+    after < 0 ? undefined : after + 1,
+  );
+}
+
+/** Of each column of pixels, the first, lowest, highest and last: the same picture, with its spikes. */
+export function thinned(points, columnOf) {
   const kept = [];
-  for (let start = 0; start < points.length; start += size) {
-    const byHeight = points.slice(start, start + size).sort((a, b) => a[1] - b[1]);
-    kept.push(...[byHeight[0], byHeight.at(-1)].sort((a, b) => a[0] - b[0]));
+  for (let start = 0, stop = 0; start < points.length; start = stop) {
+    let [low, high] = [start, start];
+    for (; stop < points.length && columnOf(points[stop][0]) === columnOf(points[start][0]); stop += 1) {
+      if (points[stop][1] < points[low][1]) low = stop;
+      if (points[stop][1] > points[high][1]) high = stop;
+    }
+    for (const index of new Set([start, Math.min(low, high), Math.max(low, high), stop - 1]))
+      kept.push(points[index]);
   }
   return kept;
 }
 
-export const nearest = (values, wanted) =>
-  values.reduce((best, value) => (Math.abs(value - wanted) < Math.abs(best - wanted) ? value : best));
+export function leastBy(items, costOf) {
+  let [best, least] = [null, Infinity];
+  for (const item of items) if (costOf(item) < least) [best, least] = [item, costOf(item)];
+  return best;
+}

@@ -1,55 +1,99 @@
-// Where data comes from: the server, or the report's own file. Both answer the same three questions.
-import { isImage, withPictures } from "./images.js";
+// Where data comes from: the server, or the report's own file. Both answer the same four questions.
+// A list of groups and a search may take a while, and call `onPart` with what they have so far.
+import { withPictures } from "./images.js";
+import { episodeMentions, patternOf } from "./search.js";
 
-const SEARCHED = ["episode_id", "task", "answer", "error", "messages", "reply", "reasoning", "tool_calls"];
+const EPISODES_KEPT = 32;
+const ANSWER_MS = 30_000; // a tunnel that has died leaves a request open
 
 async function ask(route, query, signal) {
   const given = Object.entries(query).filter(([, value]) => value != null);
   const response = await fetch(`api/${route}?${new URLSearchParams(given)}`, { signal });
   if (!response.ok) throw new Error(await response.text());
-  return response.json();
+  const answer = await response.json();
+  signal?.throwIfAborted();
+  return answer;
 }
 
-/** A call arrives without the messages and tools that it repeats of an earlier one. */
-function withWholeCalls(episode) {
-  const calls = [];
+async function askInParts(route, query, signal, onPart) {
+  for (let { before } = query, part; before !== null; before = part.next)
+    onPart((part = await ask(route, { ...query, before }, signal)));
+}
+
+const asGroup = (group, isHeld = () => true) => ({
+  ...group,
+  key: `${group.step}/${group.group_id}`,
+  episodes: group.episodes.map(([number, outcome, reward]) => ({
+    number,
+    outcome,
+    reward,
+    held: isHeld(number),
+  })),
+});
+
+/** A call arrives with only the messages that it `added`, and without the tools of an earlier one. */
+function asEpisode(stored, locateImage) {
+  const [episode, calls] = [withPictures(stored, locateImage), []];
   for (const call of episode.calls) {
     const [base, shared] = call.repeats.messages;
     const messages = [...(calls[base]?.messages.slice(0, shared) ?? []), ...call.messages];
-    calls.push({ ...call, messages, tools: (calls[call.repeats.tools] ?? call).tools });
+    calls.push({ ...call, messages, added: call.messages, tools: (calls[call.repeats.tools] ?? call).tools });
   }
   return { ...episode, calls };
 }
 
-const serverSource = {
-  live: true,
-  runs: (known) => ask("runs", { known: known.map((run) => run.version).join() }),
-  episodes: (run, filter, signal) => ask("episodes", { run: run.name, ...filter }, signal),
-  async group(run, step, group, signal) {
-    const episodes = await ask("group", { run: run.name, step, group }, signal);
-    const locate = (name) => `api/image?${new URLSearchParams({ run: run.name, name })}`;
-    return withPictures(episodes, locate).map(withWholeCalls);
-  },
-};
+function serverSource() {
+  const [lists, episodes] = [new Map(), new Map()];
+  return {
+    live: true,
+    runs: (known) =>
+      ask("runs", { known: known.map((run) => run.version).join() }, AbortSignal.timeout(ANSWER_MS)),
 
-function holds(value, needle) {
-  if (typeof value === "string") return !isImage(value) && value.toLowerCase().includes(needle);
-  return (
-    value != null && typeof value === "object" && Object.values(value).some((item) => holds(item, needle))
-  );
-}
+    /** Only what is newer or older than the part that it has is asked for. */
+    async groups(run, step, signal, onPart) {
+      const key = JSON.stringify([run.name, step]);
+      if (lists.get(key)?.history !== run.history) lists.set(key, { history: run.history, groups: [] });
+      const [list, query] = [lists.get(key), { run: run.name, step }];
+      const after = list.groups[0]?.episodes.at(-1).number;
+      if (after) {
+        const newer = [];
+        await askInParts("groups", { ...query, after }, signal, (part) => newer.push(part.found));
+        const newest = list.groups[0].episodes.at(-1).number; // another caller may have been quicker
+        const fresh = newer.flat().filter((group) => group.episodes[0][0] > newest);
+        list.groups = [...fresh.map((group) => asGroup(group)), ...list.groups];
+      }
+      await askInParts("groups", { ...query, before: after && list.before }, signal, ({ found, next }) => {
+        const oldest = list.groups.at(-1)?.episodes[0].number ?? Infinity;
+        const fresh = found.filter((group) => group.episodes[0][0] < oldest);
+        Object.assign(list, {
+          groups: [...list.groups, ...fresh.map((group) => asGroup(group))],
+          before: next,
+        });
+        if (next) onPart?.(list.groups);
+      });
+      return list.groups;
+    },
 
-function passes(episode, { step, split, stage, outcome, min_reward, max_reward, text }) {
-  const mentions = (record) => SEARCHED.some((name) => holds(record[name], text.toLowerCase()));
-  return (
-    (step == null || episode.step === Number(step)) &&
-    (split == null || episode.split === split) &&
-    (stage == null || episode.stage === stage) &&
-    (outcome == null || episode.outcome === outcome) &&
-    (min_reward == null || (episode.reward != null && episode.reward >= Number(min_reward))) &&
-    (max_reward == null || (episode.reward != null && episode.reward <= Number(max_reward))) &&
-    (text == null || [episode, ...episode.calls].some(mentions))
-  );
+    async search(run, text, step, signal, onPart) {
+      const numbers = new Set();
+      await askInParts("search", { run: run.name, text, step }, signal, ({ found, next }) => {
+        for (const number of found) numbers.add(number);
+        if (next) onPart?.(numbers);
+      });
+      return numbers;
+    },
+
+    async episode(run, number, signal) {
+      const key = JSON.stringify([run.name, run.history, number]);
+      if (!episodes.get(key)) {
+        const stored = await ask("episode", { run: run.name, number }, signal);
+        const locate = (name) => `api/image?${new URLSearchParams({ run: run.name, name })}`;
+        if (episodes.size >= EPISODES_KEPT) episodes.delete(episodes.keys().next().value);
+        episodes.set(key, stored && asEpisode(stored, locate));
+      }
+      return episodes.get(key);
+    },
+  };
 }
 
 function unpack(base64) {
@@ -59,36 +103,32 @@ function unpack(base64) {
   return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-function reportSource(packedRuns, packedEpisodes, packedImages) {
-  let unpacked, images;
-  async function newestFirst(run) {
-    unpacked ??= unpack(packedEpisodes);
-    return (await unpacked)[run.index].sort((a, b) => b.number - a.number);
+function reportSource(packedRuns, ...packed) {
+  let unpacking;
+  async function unpackAll() {
+    const [lists, stored, images] = await Promise.all(packed.map(unpack));
+    const locate = (name) => images[name] && `data:image/${name.split(".")[1]};base64,${images[name]}`;
+    return lists.map((groups, index) => {
+      const episodes = new Map(stored[index].map((episode) => [episode.number, asEpisode(episode, locate)]));
+      return { episodes, groups: groups.map((group) => asGroup(group, (number) => episodes.has(number))) };
+    });
   }
+  const contents = async (run) => (await (unpacking ??= unpackAll()))[run.index];
+  const isAt = (step) => (record) => step == null || record.step === Number(step);
   return {
     live: false,
     runs: () => unpack(packedRuns),
-    async episodes(run, filter) {
-      const episodes = [];
-      const seen = new Set();
-      for (const episode of await newestFirst(run)) {
-        if (episode.number >= (filter.before ?? Infinity) || !passes(episode, filter)) continue;
-        seen.add(`${episode.step}/${episode.group_id}`);
-        if (seen.size > filter.groups) return { episodes, next: episode.number + 1 };
-        episodes.push(episode);
-      }
-      return { episodes, next: null };
-    },
-    async group(run, step, group) {
-      const episodes = (await newestFirst(run)).filter((e) => e.step === Number(step) && e.group_id === group);
-      const held = await (images ??= unpack(packedImages));
-      const locate = (name) => held[name] && `data:image/${name.split(".")[1]};base64,${held[name]}`;
-      return withPictures(episodes.reverse(), locate).map(withWholeCalls);
+    groups: async (run, step) => (await contents(run)).groups.filter(isAt(step)),
+    episode: async (run, number) => (await contents(run)).episodes.get(number),
+    async search(run, text, step) {
+      const [episodes, pattern] = [[...(await contents(run)).episodes.values()], patternOf(text)];
+      const found = episodes.filter(isAt(step)).filter((episode) => episodeMentions(episode, pattern));
+      return new Set(found.map(({ number }) => number));
     },
   };
 }
 
 export function openSource() {
   const packed = document.getElementById("data").textContent;
-  return packed ? reportSource(...packed.split(" ")) : serverSource;
+  return packed ? reportSource(...packed.split(" ")) : serverSource();
 }

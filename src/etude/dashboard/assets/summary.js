@@ -1,20 +1,25 @@
-// Each run in a line, its warnings, and where its time goes.
+// Each run's state and main figures, its warnings, and where its time goes.
 import { TIME_PARTS } from "./catalogue.js";
 import { swatch } from "./chart.js";
 import { el } from "./dom.js";
 import {
   asCount,
   asDuration,
+  asExact,
   asMoment,
   asNumber,
   asShare,
   asSigned,
   counted,
+  formatFor,
   mean,
   total,
 } from "./format.js";
+import { linkAfresh } from "./state.js";
 
 const RECENT_STEPS = 10;
+
+const recent = (run, name) => (run.metrics[name] ?? []).slice(-RECENT_STEPS);
 
 const figure = (label, value, detail) =>
   el("div", {}, el("dt", {}, label), el("dd", {}, value), el("dd.detail", {}, detail));
@@ -22,63 +27,87 @@ const figure = (label, value, detail) =>
 export const asChange = (change) =>
   el(
     `span.change${change > 0 ? ".up" : change < 0 ? ".down" : ""}`,
-    {},
-    asSigned(Math.round(change * 1e3) / 1e3),
+    { title: asExact(change) },
+    asSigned(change),
   );
 
-function validationFigures(validations, best, expected) {
+export const stateBadge = ({ state }) => el("span.badge.state", { "data-state": state.name }, state.name);
+
+/** `asOf` is given if the state may no longer hold. */
+function stateLine(run, asOf) {
+  const { name, step, steps, seconds_left, doing, cause, logs } = run.state;
+  const lastChange = run.changes.at(-1);
+  const isLive = ["starting", "training", "stalled"].includes(name);
+  return [
+    el(
+      "p.progress",
+      {},
+      stateBadge(run),
+      isLive && asOf && el("span.caution", {}, `as of ${asOf}`),
+      el("b", {}, `Step ${asCount(step)}`, steps != null && ` of ${asCount(steps)}`),
+      steps > 0 && el("progress", { value: step, max: steps, "aria-label": "Steps" }),
+      seconds_left > 0 && el("span", {}, `${asDuration(seconds_left, 2)} left`),
+      doing && el("span.doing", {}, doing),
+      lastChange &&
+        el(
+          "a",
+          { href: linkAfresh({ view: "settings" }) },
+          `Settings changed after step ${asCount(lastChange.step)}`,
+        ),
+    ),
+    cause && el("p.cause", { "data-state": name }, cause),
+    name !== "finished" && el("p.logs", {}, "Logs: ", el("code", {}, logs)),
+  ];
+}
+
+function validationFigures({ validations, best, settings }, asReward) {
   const [start, last] = [validations.findLast((v) => v.step === 0), validations.at(-1)];
-  const whyNone = expected ? "none yet" : "not in this run";
+  const whyNone = settings.run_dir == null || settings["data.val"] ? "none yet" : "not in this run";
   if (!last) return [figure("Validation", asNumber(null), whyNone), figure("Best", asNumber(null), "")];
   const earlier = validations.filter((v) => v.step === 0 && v !== last);
   const gain = start &&
     start !== last && [asChange(last.reward_mean - start.reward_mean), el("small", {}, "by RL")];
+  const before = earlier.map((v) => [`${asMoment(v).toLowerCase()} `, asReward(v.reward_mean), " "]);
   return [
     figure(
       "Validation",
-      [asNumber(last.reward_mean), gain],
-      earlier.map((v) => `${asMoment(v).toLowerCase()} ${asNumber(v.reward_mean)}`).join(", ") ||
-        asMoment(last).toLowerCase(),
+      [asReward(last.reward_mean), gain],
+      before.length ? before : asMoment(last).toLowerCase(),
     ),
-    figure("Best", asNumber(best?.reward ?? null), best ? asMoment(best).toLowerCase() : ""),
+    figure(
+      "Best",
+      asReward(best?.reward),
+      best && `${asMoment(best).toLowerCase()}${best.saved ? "" : ", not saved"}`,
+    ),
   ];
 }
 
-export function runSummary(run) {
+function runSummary(run, asReward, asOf) {
   const column = (name) => run.metrics[name] ?? [];
-  const recent = (name) => column(name).slice(-RECENT_STEPS);
-  const { data, model, train } = run.settings;
   const [scored, failed, unscored] = ["scored", "failed", "unscored"].map((o) =>
     total(column(`episodes_${o}`)),
   );
-  const about = [model?.path?.split("/").at(-1), train?.algorithm?.toUpperCase()].filter(Boolean).join(" · ");
+  const { "model.path": model, "train.algorithm": algorithm } = run.settings;
+  const about = [model?.split("/").at(-1), algorithm?.toUpperCase()].filter(Boolean).join(" · ");
   return el(
     "div.summary",
     {},
     el(
       "div.identity",
       {},
-      el("h2", { title: run.name }, swatch(run), el("span", {}, run.name)),
-      el("p", { title: model?.path }, run.training && el("span.badge.live", {}, "training"), about),
+      el("h2", {}, swatch(run), el("span", {}, run.name)),
+      el("p", { title: model }, about),
     ),
+    el("div.status", {}, stateLine(run, asOf)),
     el(
       "dl",
       {},
       figure(
-        "Step",
-        asCount(column("step").at(-1) ?? 0),
-        train?.steps != null && `of ${asCount(train.steps)}`,
-      ),
-      figure(
         "Training reward",
-        asNumber(mean(recent("reward_mean"))),
-        `last ${counted(recent("step").length, "step")}`,
+        asReward(mean(recent(run, "reward_mean"))),
+        `last ${counted(recent(run, "step").length, "step")}`,
       ),
-      validationFigures(
-        run.validations.filter((v) => v.reward_mean != null),
-        run.best,
-        !data || data.val != null,
-      ),
+      validationFigures(run, asReward),
       figure(
         "Episodes",
         asCount(scored + failed + unscored),
@@ -86,11 +115,22 @@ export function runSummary(run) {
       ),
       figure(
         "Step time",
-        asDuration(mean(recent("step_s"))),
+        asDuration(mean(recent(run, "step_s"))),
         `${asDuration(total(column("step_s")))} in all`,
       ),
     ),
   );
+}
+
+export function runSummaries(runs, asOf) {
+  const rewards = runs.flatMap((run) => [
+    mean(recent(run, "reward_mean")),
+    run.best?.reward,
+    ...run.validations.filter((v) => v.step === 0 || v === run.validations.at(-1)).map((v) => v.reward_mean),
+  ]);
+  const format = formatFor(rewards, asNumber, 6);
+  const asReward = (reward) => el("span", { title: asExact(reward) }, format(reward));
+  return runs.map((run) => runSummary(run, asReward, asOf));
 }
 
 export const runWarnings = (run, named) =>
