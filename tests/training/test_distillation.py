@@ -56,6 +56,11 @@ def test_a_student_takes_on_its_teachers_habit_with_no_scorer_and_so_a_constant_
     assert last["teacher_kl"] < first["teacher_kl"] / 3
     before, after = (share_of_digits(project.run.episodes.read(step)) for step in (1, 14))
     assert before < 0.15 and after > 0.7
+    for call in (call for episode in project.run.episodes.read(1) for call in episode.calls):
+        taught = plain_logprobs(teacher[0], list(call.prompt_ids), call.completion_ids, 1.0)
+        assert call.teacher_log_ratios == pytest.approx(
+            (torch.tensor(call.logprobs) - taught).tolist(), abs=2e-3
+        )
     assert "KL to the teacher" in (project.run.logs / "run.log").read_text()
 
 

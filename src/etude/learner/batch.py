@@ -1,6 +1,7 @@
 """The learner's input and output. No tensors: the training loop builds these."""
 
 from dataclasses import dataclass, field
+from itertools import islice
 
 from etude.config.train import TrainSettings
 from etude.errors import RunError
@@ -78,6 +79,16 @@ class TrainStats:
     skipped_updates: int = 0  # for a gradient that was not finite
     warnings: list[str] = field(default_factory=list)
     advantages: dict[int, list[float]] = field(default_factory=dict)  # a critic's, by episode and example
+    teacher_log_ratios: dict[int, list[list[float]]] = field(default_factory=dict)  # and these by token
+
+
+def by_call(examples: list[Example], values: list[float]) -> dict[int, list[list[float]]]:
+    """Splits a value for each reply token by episode, and then by example."""
+    parts: dict[int, list[list[float]]] = {}
+    remaining = iter(values)
+    for example in examples:
+        parts.setdefault(example.episode, []).append(list(islice(remaining, len(example.completion_ids))))
+    return parts
 
 
 class UpdateAborted(RunError):

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from etude.learner.batch import Example, MiniBatch
+from etude.learner.batch import MiniBatch
 from etude.learner.process_group import ProcessGroup
 
 
@@ -30,14 +30,6 @@ def whiten(advantages: list[Tensor], process_group: ProcessGroup) -> list[Tensor
     mean = total / count
     variance = process_group.sum(float((every - mean).square().sum()))[0] / max(1, count - 1)
     return [((part.double() - mean) * (variance + 1e-8) ** -0.5).to(part.dtype) for part in advantages]
-
-
-def mean_by_call(examples: list[Example], advantages: Tensor) -> dict[int, list[float]]:
-    means: dict[int, list[float]] = {}
-    parts = advantages.cpu().split([len(example.completion_ids) for example in examples])
-    for example, part in zip(examples, parts, strict=False):  # splitting nothing gives one empty part
-        means.setdefault(example.episode, []).append(float(part.mean()))
-    return means
 
 
 def gae(rewards: list[float], values: list[float], discounts: list[float], lam: float) -> list[float]:

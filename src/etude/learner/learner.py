@@ -16,6 +16,7 @@ from etude.learner.batch import (
     TrainBatch,
     TrainStats,
     UpdateAborted,
+    by_call,
 )
 from etude.learner.network import Network, TrainedNetwork
 from etude.learner.objective import CustomLoss, MiniBatchLoss, PolicyLoss, TeacherScores, ValueLoss
@@ -90,6 +91,8 @@ class Learner:
         if objective.teacher_coef is not None:
             tokens = [loss.batch.loss_tokens for loss in losses]
             stats.teacher_kl = statistics.fmean([loss.teacher_kl for loss in losses], tokens)
+            for loss in losses:
+                stats.teacher_log_ratios |= by_call(loss.batch.examples, loss.teacher_log_ratios())
         if adam:  # the critic follows the same schedule
             adam = dataclasses.replace(adam, lr=adam.lr * settings.critic_lr / settings.lr)
         self._fit_critic(value_losses * settings.epochs_per_step, adam, stats)
@@ -124,7 +127,8 @@ class Learner:
             value_losses.append(ValueLoss(loss.batch, values, values + raw[-1], settings.value_clip))
         for loss, advantages in zip(losses, critic.whiten(raw, self.process_group), strict=True):
             loss.advantages = advantages
-            stats.advantages |= critic.mean_by_call(loss.batch.examples, advantages)
+            for episode, calls in by_call(loss.batch.examples, advantages.tolist()).items():
+                stats.advantages[episode] = list(map(statistics.fmean, calls))
         return value_losses
 
     def _fit_critic(self, losses: list[ValueLoss], adam: OptimizerSettings | None, stats: TrainStats) -> None:

@@ -100,6 +100,10 @@ class PolicyLoss(MiniBatchLoss):
     def teacher_kl(self) -> float:
         return float(self._teacher_log_ratios(slice(None)).sum()) / self.batch.loss_tokens
 
+    def teacher_log_ratios(self) -> list[float]:
+        """Rounded, since they are only stored for a person to read."""
+        return self._teacher_log_ratios(slice(None)).double().round(decimals=3).tolist()
+
     def logprob_gaps(self) -> list[NDArray[np.float32]]:
         """For each example, those of the tokens that were sampled by the weights that the step began with."""
         gaps, fresh = (self.old - self._sampled).abs().cpu().numpy(), self._fresh.cpu().numpy()

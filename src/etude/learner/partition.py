@@ -43,4 +43,5 @@ def merge_stats(all_stats: list[TrainStats]) -> TrainStats:
             if (value := getattr(other, name)) is not None:
                 setattr(merged, name, getattr(merged, name) + value)
         merged.advantages |= other.advantages
+        merged.teacher_log_ratios |= other.teacher_log_ratios
     return merged

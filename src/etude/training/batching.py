@@ -68,6 +68,14 @@ def note_critic_advantages(groups: list[Group], stats: TrainStats) -> None:
         episode.advantage = statistics.fmean(advantages) if advantages else None
 
 
+def note_teacher_log_ratios(groups: list[Group], stats: TrainStats) -> None:
+    for number, episode in enumerate(episode for group in groups for episode in group):
+        for call, ratios in zip(
+            calls_in_loss(episode), stats.teacher_log_ratios.get(number, []), strict=True
+        ):
+            call.teacher_log_ratios = ratios
+
+
 def _examples(episode: Episode, number: int, weight: float, discount: float) -> list[Example]:
     """For a critic, a call's advantage is still its return, and its reward is what the next one's lacks.
 

@@ -11,7 +11,12 @@ from etude.records import Group
 from etude.rollout.source import GroupSource
 from etude.runtime.runtime import Runtime
 from etude.training.advantages import AdvantageEstimator
-from etude.training.batching import calls_in_loss, make_train_batch, note_critic_advantages
+from etude.training.batching import (
+    calls_in_loss,
+    make_train_batch,
+    note_critic_advantages,
+    note_teacher_log_ratios,
+)
 from etude.training.checkpointing import Checkpointer
 from etude.training.dynamic_sampling import StepGroups, collect_groups
 from etude.training.health import HealthMonitor
@@ -81,6 +86,9 @@ class Trainer:
                 self.health.inspect_update(stats)
         if stats.advantages:
             note_critic_advantages(groups.kept, stats)
+        if stats.teacher_log_ratios:
+            note_teacher_log_ratios(groups.kept, stats)
+        if stats.advantages or stats.teacher_log_ratios:
             await self.recorder.store_episodes(step, groups)
         zero_advantage = self.advantages.count_zero_advantage(groups.all)
         self.recorder.record_step(step, groups, zero_advantage, batch, stats)

@@ -57,7 +57,7 @@ class StepRecorder:
         numbers = {
             name: value
             for name, value in vars(stats).items()
-            if name not in ("warnings", "advantages", "calls_past_gap")
+            if name not in ("warnings", "advantages", "teacher_log_ratios", "calls_past_gap")
         }
         row = (
             describe_episodes(step, groups, zero_advantage)
