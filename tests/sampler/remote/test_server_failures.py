@@ -97,6 +97,7 @@ async def test_a_server_that_fails_an_update_is_tried_again_and_never_used_witho
         assert set((await rig.sample()).versions) == {1}
     await until(lambda: "given up after 5 failures" in caplog.text)
     assert f"{broken.url} answered /collective_rpc" in caplog.text
+    assert not broken.is_paused
 
 
 @rig_test

@@ -46,6 +46,7 @@ class SglangStandIn(StandIn):
 
     async def generate(self, request):
         body = await request.json()
+        assert body["watermark"] == {"enabled": False}  # a server may have it on by default
         prompt, settings, adapter = body["input_ids"], body["sampling_params"], body.get("lora_path")
         settings |= {"max_tokens": settings["max_new_tokens"], "seed": settings.get("sampling_seed")}
         if len(prompt) + max(settings["max_tokens"], _PROMPT_MARGIN) > self.context:

@@ -16,6 +16,7 @@ class VllmStandIn(StandIn):
         parser.add_argument("--logprobs-mode", default="raw_logprobs")
         super().__init__(parser, arguments)
         self.environment = environment
+        self.is_paused = False
 
     def routes(self):
         yield web.get("/health", self.health)
@@ -27,6 +28,7 @@ class VllmStandIn(StandIn):
             yield web.get("/weight_info", self.weight_info)
             yield web.post("/update_weight_version", self.update_weight_version)
             yield web.post("/abort_requests", self.health)  # a request here ends as soon as its client leaves
+            yield web.post("/{action:pause|resume}", self.pause_or_resume)
             yield web.post("/collective_rpc", self.collective_rpc)
             yield web.post("/reset_prefix_cache", self.reset_prefix_cache)
         if self.environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1":
@@ -42,6 +44,8 @@ class VllmStandIn(StandIn):
     async def completions(self, request):
         body = await request.json()
         model, prompt = body.get("model"), body["prompt"]
+        if self.is_paused:
+            return error(503, "Generation is paused.")
         if model and model != self.flags.model and model not in self.adapters:
             return error(404, f"The model `{model}` does not exist.")
         if len(prompt) + body["max_tokens"] > self.context:
@@ -91,10 +95,16 @@ class VllmStandIn(StandIn):
         self.version = (await request.json())["new_version"]
         return web.json_response({"success": True, "new_version": self.version})
 
+    async def pause_or_resume(self, request):
+        self.is_paused = request.match_info["action"] == "pause"
+        return web.json_response({"status": "paused" if self.is_paused else "resumed"})
+
     async def collective_rpc(self, request):
         body = await request.json()
         assert body["method"] == "reload_weights"
         failed = "Call to collective_rpc method failed"
+        if not self.is_paused:  # as from 0.35, where the cache has all the spare memory
+            return error(500, f"{failed}: there is no room for the weights")
         if not self.can_read(folder := body["kwargs"]["weights_path"]):
             return error(500, f"{failed}: Repo id must be in the form 'repo_name' or 'namespace/repo_name'")
         try:

@@ -32,6 +32,7 @@ class Sglang(EngineApi):
             "input_ids": request.prompt_ids,
             "sampling_params": neutral_sampling(request) | sampling,
             "return_logprob": True,
+            "watermark": {"enabled": False},  # it would change the distribution
             "stream": True,
         } | ({"lora_path": weights.adapter_name} if weights.is_adapter else {})
         seen = 0

@@ -65,8 +65,16 @@ class Vllm(EngineApi):
         await self._http.call("POST", "/abort_requests", {})
 
     async def _load_model(self, weights: Weights) -> None:
+        """From 0.35, a reload may borrow the cache's memory, but only during a pause."""
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}}
-        await self._http.call("POST", "/collective_rpc", body)
+        await self._http.call("POST", "/pause?mode=abort")
+        try:
+            await self._http.call("POST", "/collective_rpc", body)
+        except RemoteError as error:
+            if error.status:  # it answers, so it is not left paused for its other users
+                await self._http.call("POST", "/resume")
+            raise
+        await self._http.call("POST", "/resume")
 
     async def _clear_cache(self) -> bool:
         with self._parsing_response():
