@@ -136,7 +136,7 @@ async def test_waiting_calls_fail_when_the_model_process_dies_or_hangs(
         return [piece async for piece in model.sample(SampleRequest([1], tokens, 1.0, 0))]
 
     try:
-        await model.call("load", LoadRequest(str(model_dir), "cpu", None, trainable=False), None)
+        await model.call("load", LoadRequest(str(model_dir), "cpu", None, trainable=False))
         assert len(await asyncio.gather(*(sample(1) for _ in range(5)))) == 5
         monkeypatch.setitem(client.SILENCE_LIMITS_S, "sample", 2)
         (process,) = find_processes(None, "-m etude.runtime.model_process")

@@ -21,6 +21,7 @@ from etude.learner.batch import OptimizerSettings, TrainBatch
 from etude.model.files import load_model
 from etude.runtime import worker_group
 from etude.runtime.export import export_checkpoint
+from etude.runtime.model_process.client import SILENCE_LIMITS_S, ModelClient
 from etude.runtime.model_process.loading import load_parts
 from etude.runtime.model_process.protocol import LoadRequest, ProcessLost
 from etude.runtime.placement import LocalPlacement
@@ -252,3 +253,23 @@ def test_restarts_are_bounded(project, monkeypatch):
     with pytest.raises(api.RunError, match="Rank 1 exited"):
         train(project, [], 2, 1)
     assert len(starts) == 4
+
+
+def test_ranks_that_never_join_are_not_started_again_and_the_usual_causes_are_named(project, monkeypatch):
+    call, joins = ModelClient.call, []
+
+    def all_but_one_join(self, method, *arguments):
+        if method == "join":
+            joins.append(arguments[1].rank)
+            if arguments[1].rank:
+                return asyncio.sleep(0)
+        return call(self, method, *arguments)
+
+    monkeypatch.setattr(ModelClient, "call", all_but_one_join)
+    monkeypatch.setitem(SILENCE_LIMITS_S, "join", 1)
+    monkeypatch.setattr(worker_group, "_CAUSE_WAIT_S", 0.1)
+    with pytest.raises(
+        api.RunError, match=r"^Rank 0 .* asked to join.\n.*NCCL_P2P_DISABLE=1.*NCCL_DEBUG=INFO"
+    ):
+        train(project, [], 2, 1)
+    assert joins == [0, 1]

@@ -1,6 +1,7 @@
 """The learner's torch.distributed process group: joining it, and reducing numbers across its ranks."""
 
 import os
+import re
 import socket
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-# A dead rank is noticed by the run, which ends the others. Loading a model may take one of them this long.
+# The run notices a dead or silent rank and ends the others, so this only has to outlast the run's own limits.
 _TIMEOUT = timedelta(hours=2)
 
 
@@ -57,6 +58,19 @@ def join(store: TCPStore, rank: int, size: int, device: torch.device) -> Process
     return ProcessGroup(int(joined))
 
 
-def is_broken_contact(error: BaseException) -> bool:
-    """gloo raises a bare `RuntimeError`, which names the file of its source that it came from."""
-    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+def new_cpu_group() -> Any:
+    """For collectives that run beside the learner's. It would not inherit the limit."""
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
+
+
+def explain_broken_contact(error: BaseException) -> str | None:
+    """The cause and the fix, if a collective failed. gloo's bare `RuntimeError` names its source file."""
+    text = str(error).strip()
+    if not (isinstance(error, dist.DistError) or "gloo/transport" in text):
+        return None
+    cause = " ".join([text.partition("\n")[0], *re.findall(r"Last error:\n(.+)", text)])
+    if "shared memory" in cause or "/dev/shm" in cause:
+        return f"{cause}\nMake room in /dev/shm. In Docker, start the container with --shm-size=1g or more."
+    if "NCCL" in cause:
+        return f"{cause}\nRun it with NCCL_DEBUG=INFO, and read the ranks' logs."
+    return f"{cause}\nCheck the network between them."

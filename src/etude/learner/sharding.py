@@ -1,6 +1,7 @@
 """The learner's own copy of a model under FSDP2, for a run with several ranks."""
 
 import copy
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from etude.errors import RunError
+from etude.learner.optimizer import Optimizer
+from etude.learner.process_group import ProcessGroup
 from etude.model.policy import Model, Policy
 
 
@@ -46,6 +50,21 @@ def shard(model: Model, device: torch.device, dtype: torch.dtype) -> Policy:
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True, ignored_params=frozen)
     masters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
     return Policy(model, masters, root)
+
+
+def require_gradients_in_place(device: torch.device, dtype: torch.dtype) -> None:
+    """The optimiser holds each gradient's memory, and would step on zeros if FSDP2 summed anywhere else."""
+    size = dist.get_world_size()
+    policy = shard(nn.Linear(1, size, bias=False), device, dtype)
+    assert policy.root
+    optimizer = Optimizer(policy, ProcessGroup(size))
+    for _ in range(2):
+        policy.root(lambda: policy.model(torch.ones(1, device=device, dtype=dtype)).sum()).backward()
+    if not math.isclose(optimizer.gradient_norm(), 2 * math.sqrt(size), rel_tol=1e-3):
+        raise RunError(
+            f"FSDP2 in torch {torch.__version__} does not add gradients in place, which training on several "
+            "devices relies on. Upgrade Etude, or install torch 2.13."
+        )
 
 
 @torch.no_grad()

@@ -89,22 +89,19 @@ class WorkerGroup:
 
     async def load(self, request: LoadRequest) -> None:
         hosts = [placement.host for placement in self._placements]
-        size, host = len(hosts), hosts[0]
-        port = (
-            await self._clients[0].call("open_store", host) if request.trainable and is_sharded(size) else 0
-        )
-        infos = await asyncio.gather(
-            *(
-                client.call(
-                    "load",
-                    dataclasses.replace(
-                        request, gpu=placement.gpu, ranks_on_machine=hosts.count(placement.host)
-                    ),
-                    Rendezvous(host, port, rank, size) if port else None,
+        requests = {
+            client: dataclasses.replace(request, gpu=place.gpu, ranks_on_machine=hosts.count(place.host))
+            for client, place in zip(self._clients, self._placements, strict=True)
+        }
+        if request.trainable and is_sharded(size := len(hosts)):
+            port = await self._clients[0].call("open_store", hosts[0])
+            await asyncio.gather(
+                *(
+                    client.call("join", own, Rendezvous(hosts[0], port, rank, size))
+                    for rank, (client, own) in enumerate(requests.items())
                 )
-                for rank, (client, placement) in enumerate(zip(self._clients, self._placements, strict=True))
             )
-        )
+        infos = await asyncio.gather(*(client.call("load", own) for client, own in requests.items()))
         self.info = min(infos, key=lambda info: info.max_context)
 
     async def sample(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:

@@ -8,7 +8,7 @@ from etude.config import Config
 from etude.gateway import Gateway
 from etude.records import TrainResult
 from etude.rollout.source import GroupSource, TaskRollouts
-from etude.runtime.model_process.protocol import LoadRequest, ProcessLost
+from etude.runtime.model_process.protocol import JoinFailed, LoadRequest, ProcessLost
 from etude.runtime.runtime import Runtime
 from etude.runtime.status import Status
 from etude.store.checkpoints import TrainState
@@ -66,7 +66,7 @@ async def _restart_on_loss(
             restarts = restarts + 1 if checkpoint == restarted_from else 1
             restarted_from = checkpoint
             is_alone = config.cluster.devices == 1 and config.cluster.address is None
-            if is_alone or restarts > _RESTARTS:
+            if is_alone or isinstance(lost, JoinFailed) or restarts > _RESTARTS:
                 raise
             origin = checkpoint.state.name if checkpoint else "the beginning"
             logger.warning("%s\nRestarting from %s (%d of %d).", lost, origin, restarts, _RESTARTS)

@@ -12,13 +12,24 @@ from typing import Any, Self
 from etude.errors import RunError
 from etude.processes.channel import Channel
 from etude.processes.child import Launch, Process
-from etude.runtime.model_process.protocol import Command, Counters, ModelMessage, ProcessLost, RequestPacker
+from etude.runtime.model_process.protocol import (
+    Command,
+    Counters,
+    JoinFailed,
+    ModelMessage,
+    ProcessLost,
+    RequestPacker,
+)
 from etude.sampler.protocol import Grammar, SampledTokens, SampleRequest
 
-# The longest silence allowed, by the work that is owed. Loading may include a download.
-SILENCE_LIMITS_S = {"load": 7200.0, "save": 3600.0, "write_weights": 3600.0}
+# The longest silence allowed, by the work that is owed. Joining includes imports, and loading a download.
+SILENCE_LIMITS_S = {"join": 300.0, "load": 7200.0, "save": 3600.0, "write_weights": 3600.0}
 USUAL_SILENCE_LIMIT_S = 900.0
 
+_JOIN_FIX = (
+    "If PCIe's ACS blocks transfers between the GPUs, NCCL_P2P_DISABLE=1 avoids them. Between machines, "
+    "check the firewall and NCCL_SOCKET_IFNAME. With NCCL_DEBUG=INFO, the ranks' logs say where they stopped."
+)
 _ENVIRONMENT = {
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",  # the cache and activations take turns in one memory
     # glibc would hand each large tensor back to the system, and fault every page of the next one in again.
@@ -135,7 +146,12 @@ class ModelClient:
             ):
                 work = " and ".join(sorted(methods))
                 stalled = f"{self._child.name} made no progress for {silent_s:.0f} s when asked to {work}."
-                self._fail(ProcessLost(stalled + self._child.describe_log()))
+                log = self._child.describe_log()
+                self._fail(
+                    JoinFailed(f"{stalled}\n{_JOIN_FIX}{log}")
+                    if "join" in methods
+                    else ProcessLost(stalled + log)
+                )
 
     def _fail(self, error: Exception) -> None:
         if not self.failure.done():

@@ -143,8 +143,9 @@ class _Loader:
 
     def _trained(self, model: Model, like: Decoder | None) -> TrainedNetwork:
         if self._sharded:
-            from etude.learner.sharding import shard
+            from etude.learner.sharding import require_gradients_in_place, shard
 
+            require_gradients_in_place(self._device, self._dtype)
             policy = shard(model, self._device, self._dtype)
         else:
             policy = place(model, self._device, self._dtype, trainable=True)

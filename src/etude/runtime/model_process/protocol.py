@@ -24,6 +24,10 @@ class ContactLost(ProcessLost):
     """A collective broke off, which is mostly the echo of another rank's failure."""
 
 
+class JoinFailed(ContactLost):
+    """The ranks never completed a first collective, so starting them again would not help."""
+
+
 @dataclass(frozen=True)
 class LoadRequest:
     path: str

@@ -13,14 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
 
 from etude.errors import EtudeError, RunError
 from etude.learner.batch import Example, TrainBatch, TrainStats, UpdateAborted
 from etude.learner.heads import LogprobHead
 from etude.learner.learner import Learner
-from etude.learner.process_group import find_store, is_broken_contact, join, open_store
+from etude.learner.process_group import (
+    ProcessGroup,
+    explain_broken_contact,
+    find_store,
+    join,
+    new_cpu_group,
+    open_store,
+)
 from etude.model.device import choose_device, is_out_of_memory
 from etude.processes.channel import ParentChannel
 from etude.processes.interrupts import leave_stopping_to_the_run
@@ -31,6 +37,7 @@ from etude.runtime.model_process.protocol import (
     Command,
     ContactLost,
     Counters,
+    JoinFailed,
     LoadRequest,
     ModelMessage,
     Rendezvous,
@@ -54,7 +61,8 @@ class ModelServer:
         self._requests = RequestUnpacker()
         self._writer = ThreadPoolExecutor(1)
         self._store: Any = None  # where the ranks meet, if this is the first
-        self._save_groups: list[Any] = []  # a save's collectives run beside the learner's
+        self._process_group: ProcessGroup | None = None
+        self._save_groups: list[Any] = []
 
     def serve(self) -> None:
         while not hasattr(self, "_parts"):
@@ -75,15 +83,19 @@ class ModelServer:
         self._store = open_store(host)
         return int(self._store.port)
 
-    def load(self, request: LoadRequest, group: Rendezvous | None) -> ModelInfo:
-        process_group = None
-        if group:
-            device = choose_device(request.device, request.gpu)
-            process_group = join(
-                self._store or find_store(group.host, group.port), group.rank, group.size, device
-            )
-            self._save_groups = [dist.new_group(backend="gloo") for _ in range(2)]
-        self._parts = load_parts(request, lambda: self._send_progress([]), process_group)
+    def join(self, request: LoadRequest, group: Rendezvous) -> None:
+        device = choose_device(request.device, request.gpu)
+        try:
+            store = self._store or find_store(group.host, group.port)
+            self._process_group = join(store, group.rank, group.size, device)
+            self._save_groups = [new_cpu_group() for _ in range(2)]
+        except RuntimeError as error:
+            if explained := explain_broken_contact(error):
+                raise JoinFailed(f"The ranks could not connect: {explained}") from error
+            raise
+
+    def load(self, request: LoadRequest) -> ModelInfo:
+        self._parts = load_parts(request, lambda: self._send_progress([]), self._process_group)
         gc.freeze()  # a full collection of torch's and transformers' objects would stall the device
         gc.enable()
         return self._parts.info
@@ -179,8 +191,8 @@ def _explain(error: BaseException) -> EtudeError:
             f"The model process ran out of memory: {cause}\nFree the device, lower train.micro_batch_tokens, "
             "or use a smaller model."
         )
-    if is_broken_contact(error):
-        return ContactLost(f"The ranks lost contact: {cause}\nCheck the network between them.")
+    if explained := explain_broken_contact(error):
+        return ContactLost(f"The ranks lost contact: {explained}")
     return RunError(f"The model process failed: {type(error).__name__}: {cause}")
 
 
