@@ -5,13 +5,17 @@ beside its episodes, so that a search is one scan of plain bytes.
 """
 
 import json
+import math
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from typing import Any
 
 from etude.store.files import Row
 from etude.store.images import holds_image
 
 Pieces = dict[str, None]  # a set that keeps its order, so that the same run stores the same bytes
+
+_encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def as_needle(text: str) -> bytes:
@@ -58,18 +62,23 @@ def _as_shown(value: Any) -> list[str]:
     """A value's JSON, and apart from it each string that the JSON escapes."""
     if isinstance(value, str):
         return [] if holds_image(value) else [value]
-    if value is None:
-        return []
-    strings: list[str] = []
-    shown = json.dumps(_as_in_browser(value, strings), ensure_ascii=False, indent=0)
-    return [shown, *(text for text in strings if text not in shown)]
+    escaped: list[str] = []
+    return [] if value is None else [_as_in_browser(value, escaped), *escaped]
 
 
-def _as_in_browser(value: Any, strings: list[str]) -> Any:
+def _as_in_browser(value: Any, escaped: list[str]) -> str:
+    """What an indented `JSON.stringify` gives, but for the amount of white space."""
     if isinstance(value, dict):
-        return {key: _as_in_browser(item, strings) for key, item in value.items()}
+        items = [f"{_encode(str(key))}: {_as_in_browser(item, escaped)}" for key, item in value.items()]
+        return f"{{ {', '.join(items)} }}" if items else "{}"
     if isinstance(value, list | tuple):
-        return [_as_in_browser(item, strings) for item in value]
-    if isinstance(value, str):
-        strings.append(value := "" if holds_image(value) else value)
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+        return f"[ {', '.join([_as_in_browser(item, escaped) for item in value])} ]" if value else "[]"
+    if isinstance(value, float):
+        notation = "e" if 0 < abs(value) < 1e-6 or abs(value) >= 1e21 else "zf"
+        return format(Decimal(str(value)).normalize(), notation) if math.isfinite(value) else "null"
+    if not isinstance(value, str):
+        return _encode(value)
+    text = "" if holds_image(value) else value
+    if (shown := _encode(text))[1:-1] != text:
+        escaped.append(text)
+    return shown
