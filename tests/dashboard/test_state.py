@@ -13,9 +13,11 @@ from playwright.sync_api import expect
 from support.dashboards import new_run, served, visit, write_curve, write_run
 from support.projects import Project, find_processes, forked_etude
 
+from etude.config import Config
 from etude.dashboard.state import find_state
 from etude.records import Evaluation
 from etude.store.checkpoints import TrainState
+from etude.store.settings import split_secrets
 from etude.store.validations import Validation
 
 BREAKING_SCORER = """
@@ -150,6 +152,17 @@ def test_hidden_settings_that_differ_and_changes_on_resume_are_named(page, show,
         assert "-secret" not in (path / "run.json").read_text()
 
 
+def test_an_option_has_one_checksum_and_the_keys_inside_it_are_secret_too():
+    def checksums(users):
+        agent = {"function": "json:dumps", "scorer": "json:loads", "options": {"users": users}}
+        given = {"run_dir": "run", "model": {"path": "a/b"}, "data": {"train": __file__}, "agent": agent}
+        return split_secrets(Config.model_validate(given))[1]
+
+    found = checksums({"key-1": "Ann", "key-2": "Bo"})
+    assert list(found) == ["agent.options.users"]
+    assert found == checksums({"key-2": "Bo", "key-1": "Ann"}) != checksums({"key-1": "Ann"})
+
+
 def test_the_best_of_a_tie_is_the_one_that_was_saved(page, show, tmp_path):
     folder = new_run(tmp_path / "run")
     for step in (10, 20, 30):
@@ -157,6 +170,17 @@ def test_the_best_of_a_tie_is_the_one_that_was_saved(page, show, tmp_path):
     folder.checkpoints.commit(folder.checkpoints.begin(), TrainState(0, 20))
     visit(page, show(folder.path))
     expect(page.locator(".summary")).to_contain_text("Best0.5step 20Episodes")
+
+
+def test_the_scores_before_rl_are_told_apart(page, show, run_dir):
+    visit(page, show(run_dir))
+    expect(page.locator(".summary")).to_contain_text("untrained 0.333, warm start 0.667")
+
+
+def test_a_narrow_window_shows_both_values_of_a_changed_setting(page, show, resumed_and_other):
+    page.set_viewport_size({"width": 390, "height": 800})
+    visit(page, show(resumed_and_other[0]), view="settings")
+    expect(page.get_by_role("cell", name="0.001").first).to_be_in_viewport(ratio=1)
 
 
 def test_a_stray_file_and_damaged_lines_cost_only_themselves(page, show, tmp_path):

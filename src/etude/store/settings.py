@@ -18,7 +18,9 @@ _MAY_HOLD_SECRETS: dict[str, Any] = {
 def split_secrets(config: Config) -> tuple[Row, dict[str, str]]:
     """The settings that may be shown, and a checksum of each of the others by its dotted name."""
     shown = config.model_dump(mode="json", exclude=_MAY_HOLD_SECRETS)
-    hidden = flatten(config.model_dump(mode="json", include=_MAY_HOLD_SECRETS))
+    secret = config.model_dump(mode="json", include=_MAY_HOLD_SECRETS)
+    options = secret["agent"].pop("options")  # each whole, since the keys inside one are the user's data
+    hidden = flatten(secret) | {f"agent.options.{name}": value for name, value in options.items()}
     return shown, {name: _checksum(name, value) for name, value in hidden.items() if value != []}
 
 
@@ -52,5 +54,5 @@ def find_changes(earlier: Row, later: Row, step: int) -> list[Row]:
 
 def _checksum(name: str, value: Any) -> str:
     """Slow, and only 16 bits: enough to see a change, and too few to confirm a guess at a password."""
-    text = json.dumps(value).encode()
+    text = json.dumps(value, sort_keys=True).encode()
     return hashlib.scrypt(text, salt=ascii(name).encode(), n=2**12, r=8, p=1, dklen=2).hex()

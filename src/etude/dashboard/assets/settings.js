@@ -5,7 +5,7 @@ import { shownRuns } from "./state.js";
 
 const asSetting = (value) => (value == null ? "–" : JSON.stringify(value));
 
-function table(headings, rows) {
+function table(selector, headings, rows) {
   const line = ({ name, cells, differs }) =>
     el(
       differs ? "tr.differs" : "tr",
@@ -22,7 +22,7 @@ function table(headings, rows) {
       headings.map((heading) => el("th", {}, heading)),
     ),
   );
-  return el("div.card", {}, el("table", {}, head, el("tbody", {}, rows.map(line))));
+  return el("div.card", {}, el(selector, {}, head, el("tbody", {}, rows.map(line))));
 }
 
 /** A setting that may be a secret comes as a checksum. Runs with the same number have the same value. */
@@ -49,6 +49,7 @@ function settingsTable(runs) {
         `An earlier Etude wrote ${unknown.join(", ")}, and kept no trace of agent.options or other settings that may hold secrets.`,
       ),
     table(
+      "table",
       ["Setting", ...runs.map((run) => [swatch(run), run.name])],
       rows.sort((a, b) => b.differs - a.differs),
     ),
@@ -64,7 +65,10 @@ function changesTable(run) {
     ],
   });
   const title = [swatch(run), `${run.name}: changed on resume`];
-  return run.changes.length > 0 && table([title, "After step", "From", "To"], run.changes.map(row));
+  return (
+    run.changes.length > 0 &&
+    table("table.resumes", [title, "After step", "From", "To"], run.changes.map(row))
+  );
 }
 
 export function settingsView() {

@@ -67,7 +67,11 @@ function validationFigures({ validations, best, settings }, asReward) {
   const earlier = validations.filter((v) => v.step === 0 && v !== last);
   const gain = start &&
     start !== last && [asChange(last.reward_mean - start.reward_mean), el("small", {}, "by RL")];
-  const before = earlier.map((v) => [`${asMoment(v).toLowerCase()} `, asReward(v.reward_mean), " "]);
+  const before = earlier.map((v, index) => [
+    index > 0 && ", ",
+    `${asMoment(v).toLowerCase()} `,
+    asReward(v.reward_mean),
+  ]);
   return [
     figure(
       "Validation",
