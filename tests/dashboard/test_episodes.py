@@ -1,10 +1,12 @@
 """Finding and reading episodes in Chromium. Tests that take `show` run on the server and on a report."""
 
+import math
 import re
 
 import pytest
 from playwright.sync_api import expect
 from support.dashboards import (
+    IMAGE_FILES,
     TOKENIZER_FILE,
     long_episode,
     make_call,
@@ -14,6 +16,7 @@ from support.dashboards import (
     shown,
     visit,
 )
+from support.images import as_url
 
 from etude.dashboard import report
 from etude.records import Evaluation
@@ -46,11 +49,13 @@ def validated(path, rewards_by_step):
 def test_search_finds_numbers_and_json_as_shown_and_marks_them(page, show, tmp_path):
     group = saying("start\n" * 40 + "The  Needle\nis here\n" + "end\n" * 40)
     group[0].task |= {"id": 90210, "where": {"city": "Zürich", "rooms": [1.0, 2.5], "note": 'a "b"'}}
+    group[0].task["sizes"] = [0.00001, 1e-7, 1e22, -0.0, math.nan, {}, True]
     group[0].answer = 4711
     url = show(run_of(tmp_path, group, make_group("train-2", "Another", [1])))
     for text, marked in [
         ("4711", "4711"),
         ("90210", "90210"),
+        ("0.00001, 1e-7, 1e+22, 0, null, {}, true", "0.00001, 1e-7, 1e+22, 0, null, {}, true"),
         ('"city": "zürich"', '"city": "Zürich"'),
         ('"rooms": [ 1, 2.5 ]', '"rooms": [ 1, 2.5 ]'),
         (r"a \"b\"", r"a \"b\""),
@@ -228,3 +233,53 @@ def test_tokens_can_be_shaded_by_the_teachers_signal(page, show, tmp_path):
     page.get_by_label("Tokens").select_option("teacher")
     expect(page.locator(".discouraged")).to_have_text("N")
     expect(page.locator(".encouraged")).to_have_attribute("title", "Probability 25%; teacher's signal +0.5")
+
+
+@pytest.mark.parametrize("metric", ["teacher_kl", "value_loss"])
+def test_what_the_update_adds_reaches_an_episode_that_is_already_open(page, tmp_path, metric):
+    folder = RunFolder(run_of(tmp_path, group := saying("Which?", advantage=1.0)))
+    with served(folder.path) as url:
+        visit(page, url, view="episodes")
+        expect(page.locator(".call > summary")).to_contain_text("trained +1")
+        group[0].calls[0].advantage = 0.25
+        folder.episodes.put(1, "train", "rl", group)
+        folder.metrics.append({"step": 1, metric: 0.5})
+        expect(page.locator(".call > summary")).to_contain_text("trained +0.25")
+
+
+def test_a_group_that_a_resume_set_aside_opens_when_it_is_back(page, tmp_path):
+    folder = new_run(tmp_path)
+    with served(tmp_path) as url:
+        visit(page, url, view="episodes", group="1/train-1")
+        expect(page.locator(".opened")).to_contain_text("That group is not here")
+        folder.episodes.put(1, "train", "rl", make_group("train-1", "Again", [1]))
+        expect(page.locator(".task h2")).to_have_text("Again")
+
+
+def test_a_comparison_that_failed_to_load_shows_nothing_of_the_one_before(page, tmp_path):
+    with served(validated(tmp_path, {10: [[0]], 20: [[1]], 30: [[0]]})) as url:
+        visit(page, url, view="changes")
+        expect(page.locator(".episode h3")).to_have_text(["Step 10", "Step 30"])
+        page.route("**/api/groups?*", lambda route: route.abort())
+        page.get_by_label("After").select_option("20")
+        expect(page.locator(".list")).to_contain_text("Could not load this")
+        expect(page.locator(".tally")).to_be_empty()
+        expect(page.locator(".opened")).to_be_empty()
+        page.unroute_all()
+        expect(page.locator(".episode h3")).to_have_text(["Step 10", "Step 20"])
+
+
+def test_a_request_that_is_never_answered_is_made_again(page, tmp_path):
+    page.add_init_script("const { timeout } = AbortSignal; AbortSignal.timeout = (ms) => timeout(ms / 15);")
+    page.route("**/api/episode?*", lambda route: None, times=1)
+    with served(run_of(tmp_path, saying("Which?"))) as url:
+        visit(page, url, view="episodes")
+        expect(page.locator(".episode")).to_have_count(1)
+
+
+def test_a_reply_or_an_error_that_starts_like_an_image_is_text(page, show, tmp_path):
+    echo = as_url(IMAGE_FILES[0])[:41]
+    group = saying("Repeat the URL", reply=echo)
+    group[0].error = echo
+    visit(page, show(run_of(tmp_path, group)), view="episodes", tokens="off")
+    expect(page.locator(":is(.error, .reply) .text")).to_have_text([echo, echo])

@@ -5,12 +5,14 @@ import { asCount, asExact, asMoment, asNumber, byValue, counted, formatFor, mean
 import { groupView, groupViewState, markOpenRow, tokensChoice } from "./group.js";
 import { extent } from "./plot.js";
 import { patternOf } from "./search.js";
+import { isStoredAgain } from "./source.js";
 import { amendState, chosenRun, linkAfresh, NOTHING_PICKED, noteState, readState } from "./state.js";
 import { textLine } from "./text.js";
 
 const ROWS_AT_FIRST = 60;
 const SIDE_BY_SIDE = 4; // a larger group opens on two
 const DIRECTIONS = { lowest: 1, highest: -1 };
+const stepOf = (groupKey) => groupKey?.match(/^\d+(?=\/)/)?.[0];
 const whereFrom = (group) => `${asMoment(group)}${group.split === "val" ? " · validation" : ""}`;
 
 function readFilter() {
@@ -82,9 +84,10 @@ function groupRows(rows) {
 
 async function openGroup(context, key, filter) {
   const { source, run, signal } = context;
-  const step = key.match(/^\d+(?=\/)/)?.[0];
+  const step = stepOf(key);
   const group = step && (await source.groups(run, step, signal)).find((each) => each.key === key);
-  if (!group) return emptyNote("That group is not here", "Choose one from the list.");
+  // As an error it is tried again, and a resumed run may bring the group back.
+  if (!group) throw new Error("That group is not here. Choose one from the list.");
   const passes = episodeTest(filter, filter.text && (await source.search(run, filter.text, step, signal)));
   const members = group.episodes
     .map((episode, index) => ({ ...episode, label: `Episode ${index + 1}`, matches: passes?.(episode) }))
@@ -141,7 +144,7 @@ export function browserView(source) {
     const key = readState().group;
     markOpenRow(list, "group", key);
     const open = async (signal) => key && openGroup({ source, runs, run, signal }, key, filter);
-    loadDetail([run.name, run.history, key, filter, groupViewState()], open);
+    loadDetail([run.name, run.history, isStoredAgain(run, stepOf(key)), key, filter, groupViewState()], open);
   }
 
   function listContent(run, filter, rows, isWhole) {

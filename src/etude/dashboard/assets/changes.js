@@ -87,7 +87,7 @@ export function changesView(source) {
     "This needs two validations. A run makes them when it has data.val.",
   );
   const node = el("div");
-  let [pairs, shown] = [[], []];
+  let [pairs, shown] = [null, []];
 
   function showTally() {
     const countOf = (name) => pairs.filter(KINDS[name][1]).length;
@@ -117,6 +117,8 @@ export function changesView(source) {
     kind.sync(wanted);
     tokens.sync(run);
     await loadList([run.name, run.history, keys, wanted], async (signal) => {
+      [pairs, shown] = [null, []];
+      fill(tally);
       const tasks = await Promise.all(moments.map((moment) => tasksAt(source, run, moment, signal)));
       signal.throwIfAborted();
       pairs = pairTasks(tasks);
@@ -128,6 +130,7 @@ export function changesView(source) {
       ];
     });
     if (list.hasAttribute("aria-busy") || !list.isConnected) return;
+    if (!pairs) return loadDetail(null, async () => null); // the list failed to load
     const task = readState().task ?? shown[0]?.task;
     const pair = pairs.find((each) => each.task === task);
     markOpenRow(list, "task", task);

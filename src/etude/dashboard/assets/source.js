@@ -6,12 +6,13 @@ import { episodeMentions, patternOf } from "./search.js";
 const EPISODES_KEPT = 32;
 const ANSWER_MS = 30_000; // a tunnel that has died leaves a request open
 
-async function ask(route, query, signal) {
+async function ask(route, query, cancel) {
+  const signal = AbortSignal.any([AbortSignal.timeout(ANSWER_MS), cancel].filter(Boolean));
   const given = Object.entries(query).filter(([, value]) => value != null);
   const response = await fetch(`api/${route}?${new URLSearchParams(given)}`, { signal });
   if (!response.ok) throw new Error(await response.text());
   const answer = await response.json();
-  signal?.throwIfAborted();
+  cancel?.throwIfAborted();
   return answer;
 }
 
@@ -33,21 +34,26 @@ const asGroup = (group, isHeld = () => true) => ({
 
 /** A call arrives with only the messages that it `added`, and without the tools of an earlier one. */
 function asEpisode(stored, locateImage) {
-  const [episode, calls] = [withPictures(stored, locateImage), []];
-  for (const call of episode.calls) {
+  const calls = [];
+  for (const call of stored.calls) {
     const [base, shared] = call.repeats.messages;
-    const messages = [...(calls[base]?.messages.slice(0, shared) ?? []), ...call.messages];
-    calls.push({ ...call, messages, added: call.messages, tools: (calls[call.repeats.tools] ?? call).tools });
+    const added = withPictures(call.messages, locateImage);
+    const messages = [...(calls[base]?.messages.slice(0, shared) ?? []), ...added];
+    calls.push({ ...call, messages, added, tools: (calls[call.repeats.tools] ?? call).tools });
   }
-  return { ...episode, calls };
+  const [task, answer] = withPictures([stored.task, stored.answer], locateImage);
+  return { ...stored, task, answer, calls };
 }
+
+/** With a critic or a teacher, a step's episodes are stored again after its update, and before its metrics. */
+export const isStoredAgain = ({ metrics }, step) =>
+  Boolean(metrics.value_loss ?? metrics.teacher_kl) && step <= metrics.step.at(-1);
 
 function serverSource() {
   const [lists, episodes] = [new Map(), new Map()];
   return {
     live: true,
-    runs: (known) =>
-      ask("runs", { known: known.map((run) => run.version).join() }, AbortSignal.timeout(ANSWER_MS)),
+    runs: (known) => ask("runs", { known: known.map((run) => run.version).join() }),
 
     /** Only what is newer or older than the part that it has is asked for. */
     async groups(run, step, signal, onPart) {
@@ -85,13 +91,17 @@ function serverSource() {
 
     async episode(run, number, signal) {
       const key = JSON.stringify([run.name, run.history, number]);
-      if (!episodes.get(key)) {
-        const stored = await ask("episode", { run: run.name, number }, signal);
-        const locate = (name) => `api/image?${new URLSearchParams({ run: run.name, name })}`;
-        if (episodes.size >= EPISODES_KEPT) episodes.delete(episodes.keys().next().value);
-        episodes.set(key, stored && asEpisode(stored, locate));
-      }
-      return episodes.get(key);
+      const kept = episodes.get(key);
+      if (kept && kept.again === isStoredAgain(run, kept.episode.step)) return kept.episode;
+      const stored = await ask("episode", { run: run.name, number }, signal);
+      if (!stored) return null;
+      const episode = asEpisode(
+        stored,
+        (name) => `api/image?${new URLSearchParams({ run: run.name, name })}`,
+      );
+      if (episodes.size >= EPISODES_KEPT) episodes.delete(episodes.keys().next().value);
+      episodes.set(key, { episode, again: isStoredAgain(run, episode.step) });
+      return episode;
     },
   };
 }
