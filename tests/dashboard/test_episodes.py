@@ -146,6 +146,8 @@ def test_a_reports_tallies_count_what_it_leaves_out(page, tmp_path, monkeypatch)
         visit(page, url, view="episodes", max_reward=0)
         expect(page.locator(".count")).to_have_text("3 episodes in 3 groups")
         expect(page.locator(".row", has_text="rewards only")).to_have_count(3)
+        visit(page, url, view="episodes", max_reward=0, step=10, text="task")
+        expect(page.locator(".count")).to_contain_text("2 episodes that this report leaves out")
 
 
 def test_before_and_after_opens_the_task_asked_for_with_one_episode_of_each(page, show, tmp_path):

@@ -41,6 +41,12 @@ function matchingGroups(groups, filter, found) {
   return direction ? rows.sort(byValue((row) => row.reward, direction)) : rows;
 }
 
+/** The episodes that pass the other filters, and whose text a report lacks. */
+const countLeftOut = (groups, filter) =>
+  matchingGroups(groups, { ...filter, text: null })
+    .flatMap(({ matches }) => matches)
+    .filter(({ held }) => !held).length;
+
 /** A small square for each episode, darker for a higher reward. */
 const rewardChip = ({ outcome, reward }, [low, high], matches) =>
   el(matches ? "i.chip" : "i.chip.other", {
@@ -147,11 +153,12 @@ export function browserView(source) {
     loadDetail([run.name, run.history, isStoredAgain(run, stepOf(key)), key, filter, groupViewState()], open);
   }
 
-  function listContent(run, filter, rows, isWhole) {
+  function listContent(groups, filter, found, isWhole) {
+    const rows = matchingGroups(groups, filter, found);
     const limit = Number(readState().rows) || ROWS_AT_FIRST;
     const episodes = rows.reduce((sum, { matches }) => sum + matches.length, 0);
     const tally = `${counted(episodes, "episode")} in ${counted(rows.length, "group")}`;
-    const unsearched = filter.text && run.episodes_in_run - run.episodes_held;
+    const unsearched = filter.text && !source.live && countLeftOut(groups, filter);
     const none = Object.values(filter).some(Boolean) ? "No episode matches" : "No episodes yet";
     const more = () => amendState({ rows: 2 * limit });
     if (isWhole || !filter.sort) listed.first ??= rows[0]?.group.key;
@@ -171,7 +178,7 @@ export function browserView(source) {
   /** A long run comes in parts, and each is shown as it arrives. */
   async function listGroups(run, filter, signal) {
     let [groups, found] = [[], new Set()];
-    const content = (isWhole) => listContent(run, filter, matchingGroups(groups, filter, found), isWhole);
+    const content = (isWhole) => listContent(groups, filter, found, isWhole);
     const showPart = () => signal.aborted || (fill(list, content(false)), showGroup());
     const loadGroups = async () => {
       groups = await source.groups(run, filter.step, signal, (part) => ((groups = part), showPart()));
@@ -184,7 +191,7 @@ export function browserView(source) {
         showPart();
       };
       found = await source.search(run, filter.text, filter.step, signal, onPart);
-      if (found.size) await (loading ?? loadGroups());
+      if (found.size || !source.live) await (loading ?? loadGroups());
     } else await loadGroups();
     signal.throwIfAborted();
     return content(true);
