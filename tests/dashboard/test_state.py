@@ -183,10 +183,20 @@ def test_a_narrow_window_shows_both_values_of_a_changed_setting(page, show, resu
     expect(page.get_by_role("cell", name="0.001").first).to_be_in_viewport(ratio=1)
 
 
+def test_no_gain_is_claimed_between_validations_that_do_not_compare(page, show, tmp_path):
+    for name, episodes in [("same", 8), ("changed", 4)]:
+        log = new_run(tmp_path / name).validation_log
+        log.append(Validation(Evaluation("untrained", 0, 0.25, 8, 0, 0, {})).as_row())
+        log.append(Validation(Evaluation("rl", 9, 0.75, episodes, 0, 0, {})).as_row())
+    visit(page, show(tmp_path / "same", tmp_path / "changed"))
+    expect(page.locator(".summary", has_text="+0.5by RL").locator("h2")).to_have_text("same")
+
+
 def test_a_stray_file_and_damaged_lines_cost_only_themselves(page, show, tmp_path):
     runs = tmp_path / "runs"
     damaged = write_curve(runs / "damaged", [0.1, 0.2, 0.3]) / "metrics.jsonl"
-    damaged.write_text(damaged.read_text().replace('{"step": 2', "{"))
+    wrong_types = '{"step": 4, "scores": 5}\n{"step": 5, "entropy": "high"}\n'
+    damaged.write_text(damaged.read_text().replace('{"step": 2', "{") + wrong_types)
     (write_curve(runs / "lost", [0.5]) / "run.json").write_text("{")
     write_run(runs / "whole")
     (runs / "notes.txt").touch()
@@ -194,7 +204,7 @@ def test_a_stray_file_and_damaged_lines_cost_only_themselves(page, show, tmp_pat
     expect(page.locator(".summary h2")).to_have_text(["damaged", "whole"])
     expect(page.locator(".large .series").first.locator("circle")).to_have_count(2)
     notes = ["run.json is damaged", "notes.txt is not a run folder", "metrics.jsonl: line 2 is damaged"]
-    expect(page.locator("#notice p")).to_contain_text(notes)
+    expect(page.locator("#notice p")).to_contain_text([*notes, "step 4 is not whole", "step 5 is not whole"])
 
 
 def test_a_lost_server_marks_the_page_as_old_and_its_return_mends_it(page, tmp_path):

@@ -67,10 +67,7 @@ class Run:
 
     def version(self) -> str:
         """Changes whenever the overview may have, but for its state."""
-        return self._version_of(*_DESCRIBED_BY)
-
-    def _version_of(self, *names: str) -> str:
-        files = [file.stat() for name in names if (file := self.path / name).exists()]
+        files = [file.stat() for name in _DESCRIBED_BY if (file := self.path / name).exists()]
         return f"{hash((self, *((file.st_mtime_ns, file.st_size) for file in files))):x}"
 
     def overview(self) -> Row:
@@ -78,7 +75,7 @@ class Run:
         version, notes = self.version(), list[str]()
         description = self._description(notes)
         settings = description.get("config", {})
-        metrics = _read(self.folder.metrics, notes)
+        metrics = _read_numbers(self.folder.metrics, notes)
         records = self._validations(notes)
         self._progress = {
             "step": metrics[-1]["step"] if metrics else 0,
@@ -91,14 +88,16 @@ class Run:
         return {
             "name": self.name,
             "version": version,
-            "history": self._version_of(layout.RUN_FILE),  # a resume may give old numbers to new episodes
+            "history": description.get("started_at"),  # a resume may give old numbers to new episodes
             "state": self.state(),
             "settings": flatten(settings),
             "hidden": checksums and {name: _disguise(value) for name, value in checksums.items()},
             "changes": description.get("changes", []),
             "metrics": _columns([row | {"no_signal_share": no_signal_share(row)} for row in metrics]),
-            "warm_start": _columns(_read(self.folder.warm_start_log, notes)),
-            "validations": [dataclasses.asdict(record.result) for record in records],
+            "warm_start": _columns(_read_numbers(self.folder.warm_start_log, notes)),
+            "validations": [
+                dataclasses.asdict(r.result) | {"comparable": r.is_comparable(records[-1])} for r in records
+            ],
             "best": self._best(records),
             "warnings": [dataclasses.asdict(warning) for warning in warnings],
             "notes": [*self.skipped, *notes],
@@ -117,8 +116,7 @@ class Run:
             try:
                 records.append(Validation.from_row(row))
             except (KeyError, TypeError):
-                path = self.folder.validation_log.path
-                notes.append(f"{path}: the line of step {row['step']} is not whole, and is left out.")
+                notes.append(_not_whole(self.folder.validation_log, row))
         return records
 
     def _best(self, records: list[Validation]) -> Row | None:
@@ -147,6 +145,27 @@ def _read(log: JsonLog, notes: list[str]) -> list[Row]:
     return rows
 
 
+def _read_numbers(log: JsonLog, notes: list[str]) -> list[Row]:
+    """Each row has only numbers, among them its scores under `scores/`."""
+    rows = []
+    for row in _read(log, notes):
+        scores = row.pop("scores", None) or {}
+        named = (
+            {f"scores/{name}": value for name, value in scores.items()} if isinstance(scores, dict) else None
+        )
+        if named is not None and all(
+            isinstance(value, int | float | None) for value in (row | named).values()
+        ):
+            rows.append(row | named)
+        else:
+            notes.append(_not_whole(log, row))
+    return rows
+
+
+def _not_whole(log: JsonLog, row: Row) -> str:
+    return f"{log.path}: the line of step {row['step']} is not whole, and is left out."
+
+
 def _disguise(checksum: str) -> str:
     return hmac.digest(_CHECKSUM_KEY, checksum.encode(), "sha256")[:4].hex()
 
@@ -171,13 +190,6 @@ def _refusal(path: Path) -> str | None:
 
 
 def _columns(rows: list[Row]) -> dict[str, list[float | None]]:
-    """One list for each numeric metric."""
-    columns: dict[str, list[float | None]] = {}
-    for index, row in enumerate(rows):
-        scores = {f"scores/{name}": value for name, value in (row.get("scores") or {}).items()}
-        for name, value in (row | scores).items():
-            if isinstance(value, int | float):
-                if name not in columns:
-                    columns[name] = [None] * len(rows)
-                columns[name][index] = value
-    return columns
+    """One list for each metric that has a value."""
+    names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
+    return {name: [row.get(name) for row in rows] for name in names}

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -141,6 +142,7 @@ class RunFolder:
             self.validation_log.replace([row | conditions for row in self.validation_log.read()])
         description = {
             "format_version": layout.FORMAT_VERSION,
+            "started_at": time.time(),
             "checkpointed": checkpoint is not None,
             "best": earlier.get("best", []),
             "identity": earlier.get("identity", {}) | identity,

@@ -17,7 +17,15 @@ const whereFrom = (group) => `${asMoment(group)}${group.split === "val" ? " · v
 
 function readFilter() {
   const { text, split, step, outcome, min_reward, max_reward, sort } = readState();
-  return { text: patternOf() ? text : undefined, split, step, outcome, min_reward, max_reward, sort };
+  return {
+    text: patternOf() ? text : undefined,
+    split,
+    step: step && String(Number(step)),
+    outcome,
+    min_reward,
+    max_reward,
+    sort,
+  };
 }
 
 /** Null if the filter treats a group's episodes alike. `found` are the numbers that a search gave. */

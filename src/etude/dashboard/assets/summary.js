@@ -65,7 +65,7 @@ function validationFigures({ validations, best, settings }, asReward) {
   const whyNone = settings.run_dir == null || settings["data.val"] ? "none yet" : "not in this run";
   if (!last) return [figure("Validation", asNumber(null), whyNone), figure("Best", asNumber(null), "")];
   const earlier = validations.filter((v) => v.step === 0 && v !== last);
-  const gain = start &&
+  const gain = start?.comparable &&
     start !== last && [asChange(last.reward_mean - start.reward_mean), el("small", {}, "by RL")];
   const before = earlier.map((v, index) => [
     index > 0 && ", ",
