@@ -57,17 +57,17 @@ class Episodes:
         return {"found": found, "next": None}
 
     def search(self, text: str, wanted: EpisodeRange) -> Row:
-        """The numbers of the episodes that have the text."""
-        found: set[int] = set()
+        """The step of each episode that has the text, by its number."""
+        found: dict[int, int] = {}
         deadline = time.monotonic() + _ANSWER_S
         with self._reader() as reader:
             left = wanted.numbers(reader)
             while left:
                 left, part = left[:-_SEARCHED_AT_ONCE], left[-_SEARCHED_AT_ONCE:]
-                found |= reader.search(text, part)
+                found |= reader.steps_of(reader.search(text, part))
                 if time.monotonic() > deadline:
                     break
-        return {"found": sorted(found), "next": left.stop if left else None}
+        return {"found": found, "next": left.stop if left else None}
 
     def episode(self, number: int) -> Row | None:
         """With its calls, in which token ids are replaced by their texts."""

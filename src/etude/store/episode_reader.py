@@ -52,6 +52,11 @@ class EpisodeReader:
                 found.add(episode["number"])
         return found
 
+    def steps_of(self, numbers: set[int]) -> dict[int, int]:
+        query = "SELECT number, step FROM episodes WHERE number BETWEEN ? AND ?"
+        rows = self._database.execute(query, [min(numbers), max(numbers)]) if numbers else ()
+        return {number: step for number, step in rows if number in numbers}
+
     def calls(self, episode: int) -> Iterator[Row]:
         """The episode's calls in order, each with the length of its prompt in place of the prompt's ids.
 

@@ -10,6 +10,7 @@ import { amendState, chosenRun, linkAfresh, NOTHING_PICKED, noteState, readState
 import { textLine } from "./text.js";
 
 const ROWS_AT_FIRST = 60;
+const FEW_STEPS = 30;
 const SIDE_BY_SIDE = 4; // a larger group opens on two
 const DIRECTIONS = { lowest: 1, highest: -1 };
 const stepOf = (groupKey) => groupKey?.match(/^\d+(?=\/)/)?.[0];
@@ -28,7 +29,7 @@ function readFilter() {
   };
 }
 
-/** Null if the filter treats a group's episodes alike. `found` are the numbers that a search gave. */
+/** Null if the filter treats a group's episodes alike. `found` is what a search gave. */
 function episodeTest({ text, outcome, min_reward, max_reward }, found) {
   if ([text, outcome, min_reward, max_reward].every((value) => value == null)) return null;
   return ({ number, reward, ...episode }) =>
@@ -185,22 +186,31 @@ export function browserView(source) {
 
   /** A long run comes in parts, and each is shown as it arrives. */
   async function listGroups(run, filter, signal) {
-    let [groups, found] = [[], new Set()];
+    let [groups, found] = [[], new Map()];
     const content = (isWhole) => listContent(groups, filter, found, isWhole);
     const showPart = () => signal.aborted || (fill(list, content(false)), showGroup());
+    // A long run's whole list takes seconds, and a search that finds little need not wait for it.
     const loadGroups = async () => {
-      groups = await source.groups(run, filter.step, signal, (part) => ((groups = part), showPart()));
+      const steps = [...new Set(found.values())].sort((a, b) => b - a);
+      groups =
+        filter.text && filter.step == null && source.live && steps.length <= FEW_STEPS
+          ? (await Promise.all(steps.map((step) => source.groups(run, String(step), signal)))).flat()
+          : await source.groups(run, filter.step, signal, (part) => ((groups = part), showPart()));
     };
     if (filter.text) {
-      // The list is needed only to show a match, and a search that finds nothing need not wait for it.
       let loading;
       const onPart = (part) => {
-        if ((found = part).size) (loading ??= loadGroups()).catch(() => {});
+        found = part;
+        loading ??= loadGroups().then(
+          () => (loading = null),
+          () => {},
+        );
         showPart();
       };
       found = await source.search(run, filter.text, filter.step, signal, onPart);
-      if (found.size || !source.live) await (loading ?? loadGroups());
-    } else await loadGroups();
+      await loading;
+    }
+    await loadGroups();
     signal.throwIfAborted();
     return content(true);
   }

@@ -80,13 +80,14 @@ function serverSource() {
       return list.groups;
     },
 
+    /** The step of each episode that has the text, by its number. */
     async search(run, text, step, signal, onPart) {
-      const numbers = new Set();
+      const steps = new Map();
       await askInParts("search", { run: run.name, text, step }, signal, ({ found, next }) => {
-        for (const number of found) numbers.add(number);
-        if (next) onPart?.(numbers);
+        for (const [number, itsStep] of Object.entries(found)) steps.set(Number(number), itsStep);
+        if (next) onPart?.(steps);
       });
-      return numbers;
+      return steps;
     },
 
     async episode(run, number, signal) {
@@ -133,7 +134,7 @@ function reportSource(packedRuns, ...packed) {
     async search(run, text, step) {
       const [episodes, pattern] = [[...(await contents(run)).episodes.values()], patternOf(text)];
       const found = episodes.filter(isAt(step)).filter((episode) => episodeMentions(episode, pattern));
-      return new Set(found.map(({ number }) => number));
+      return new Map(found.map((episode) => [episode.number, episode.step]));
     },
   };
 }
