@@ -1,4 +1,4 @@
-"""Times `etude ui` and `etude report` in Chromium, on a generated run. docs/dashboard.md explains it."""
+"""Times `etude ui` and `etude report` in Chromium, on a generated run. docs/status.md explains it."""
 
 import argparse
 import contextlib

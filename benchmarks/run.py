@@ -1,4 +1,4 @@
-"""Runs one benchmark, and prints its result last. docs/speed.md explains each."""
+"""Runs one benchmark, and prints its result last. docs/status.md explains each."""
 
 import argparse
 import importlib

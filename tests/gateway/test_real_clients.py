@@ -1,4 +1,4 @@
-"""Codex CLI, Claude Code, the Vercel AI SDK and DSPy themselves. docs/clients.md says how to run these."""
+"""Codex CLI, Claude Code, the Vercel AI SDK and DSPy themselves. CONTRIBUTING.md says how to run these."""
 
 import json
 

@@ -8,7 +8,7 @@ from support.projects import Project, write_rows
 
 import etude
 
-PAGE = Path(__file__).parents[2] / "docs" / "gateway.md"
+PAGE = Path(__file__).parents[2] / "docs" / "clients.md"
 CLIENTS = ["with_openai", "with_anthropic", "with_langchain", "with_agents_sdk"]
 DISPATCH = """
 async def solve(task, llm):
@@ -25,7 +25,7 @@ def test_an_agent_on_each_sdk_trains(tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens([f"<end {token}>" for token in ends], special_tokens=True)
     tokenizer.save_pretrained(tmp_path / "model")
-    [examples] = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
+    examples, *_ = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
     (project.folder / "agent.py").write_text(examples + DISPATCH)
     write_rows(
         project.folder / "train.jsonl", [{"client": c, "question": "2+3?", "secret": 1} for c in CLIENTS]

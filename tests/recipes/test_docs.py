@@ -1,4 +1,4 @@
-"""The examples and the tables of options in docs/tools.md and docs/gym.md."""
+"""The examples and the tables of options in docs/recipes.md."""
 
 import re
 import tomllib
@@ -16,17 +16,18 @@ from etude.recipes.tools import agent as tools
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def read(page):
-    return (DOCS / f"{page}.md").read_text(encoding="utf-8")
+def read(recipe):
+    page = (DOCS / "recipes.md").read_text(encoding="utf-8")
+    return page.partition(f"\n## {recipe.title()}\n")[2].partition("\n## ")[0]
 
 
-def block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", read(page), re.DOTALL)[1]
+def block(recipe, language):
+    return re.search(rf"```{language}\n(.*?)```", read(recipe), re.DOTALL)[1]
 
 
-@pytest.mark.parametrize(("page", "options"), [("tools", tools.ToolsOptions), ("gym", gym.GymOptions)])
-def test_each_option_is_listed(page, options):
-    section = read(page).partition("## Options")[2].partition("\n## ")[0]
+@pytest.mark.parametrize(("recipe", "options"), [("tools", tools.ToolsOptions), ("gym", gym.GymOptions)])
+def test_each_option_is_listed(recipe, options):
+    section = read(recipe).partition("| Option |")[2].partition("\n\n")[0]
     assert re.findall(r"^\| `(\w+)`", section, re.MULTILINE) == list(options.model_fields)
 
 

@@ -27,9 +27,9 @@ class RealClient:
         file, marker = CLIENTS[name]
         root = Path(os.environ.get("ETUDE_TEST_CLIENTS", ""))
         if not root.is_absolute() or not (root / marker).exists():
-            pytest.skip(f"needs {marker} in the folder ETUDE_TEST_CLIENTS; see docs/clients.md")
+            pytest.skip(f"needs {marker} in the folder ETUDE_TEST_CLIENTS; see CONTRIBUTING.md")
         if [interface for _, interface in socket.if_nameindex()] != ["lo"]:
-            pytest.skip("needs a network namespace with only loopback; see docs/clients.md")
+            pytest.skip("needs a network namespace with only loopback; see CONTRIBUTING.md")
         self.folder, self.file = folder, folder / file
         (folder / "home").mkdir(parents=True)
         (folder / "node_modules").symlink_to(root / "node_modules")

@@ -87,15 +87,15 @@ class AlgorithmSettings(Section):
     entropy_coef: float = Field(0.0, ge=0)
     """Weight of the entropy bonus."""
     discount: float = Field(1.0, gt=0, le=1)
-    """A reward counts for this much less with each earlier call."""
+    """A reward is multiplied by this for each earlier turn."""
     max_refills: int = Field(0, ge=0)
     """Dynamic sampling: up to this many more steps' worth of groups replace those with zero variance."""
     episode_tokens: int | None = Field(None, ge=1)
-    """The trained tokens expected of an episode at most. Default: by `sampling.max_tokens`."""
+    """An episode's limit of trained tokens, for the length penalty and the norm. Default: a call's limit."""
     overlong_penalty: float = Field(0.0, ge=0)
-    """Taken from the reward of an episode that reaches `episode_tokens`."""
+    """Subtracted from the return of an episode that reaches its token limit."""
     overlong_buffer: float = Field(0.2, gt=0, le=1)
-    """The last share of `episode_tokens`, over which that penalty grows from zero."""
+    """The last share of that limit, over which the penalty grows from zero."""
     drop_truncated: bool = False
     """An episode with a reply that was cut off counts in the baseline but is not trained."""
     gae_lambda: float = Field(1.0, ge=0, le=1)

@@ -10,7 +10,7 @@ from etude.config.model import ModelName
 
 class TeacherSettings(Section):
     path: ModelName | None = None
-    """The [teacher](distillation.md): a Hugging Face model name, or a folder. Each device holds a copy."""
+    """The [teacher](algorithms.md#distillation): a Hugging Face model name, or a folder."""
     url: str | None = Field(None, pattern=r"^https?://[^/\s]")
     """In place of `path`: a vLLM server. Its key, if it asks for one, is `$ETUDE_TEACHER_KEY`."""
     model: str | None = Field(None, min_length=1)

@@ -28,7 +28,7 @@ from etude.rollout.episodes import EpisodeRunner
 from etude.runtime.placement import choose_placement
 
 TESTS = Path(__file__).parents[2]
-PAGE = TESTS.parent / "docs" / "ray.md"
+PAGE = TESTS.parent / "docs" / "scaling.md"
 
 
 @pytest.fixture(scope="module")

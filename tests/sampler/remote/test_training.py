@@ -19,7 +19,9 @@ import etude
 
 TESTS = Path(support.__file__).parents[1]
 DEMONSTRATION = [{"role": "user", "content": "Task 1"}, {"role": "assistant", "content": "abcd"}]
-AS_A_SERVICE, BY_URL = re.findall(r"```toml\n(.*?)```", (DOCS / "samplers.md").read_text("utf-8"), re.DOTALL)
+AS_A_SERVICE, BY_URL = re.findall(
+    r"```toml\n(\[sampler\].*?)```", (DOCS / "scaling.md").read_text("utf-8"), re.DOTALL
+)
 
 
 @pytest.fixture
