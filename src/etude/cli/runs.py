@@ -3,11 +3,14 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from etude.cli.common import CHECKPOINT_HELP, Host, Port, RunDir, say
+
+if TYPE_CHECKING:
+    from etude.dashboard.run import Run
 
 commands = typer.Typer()
 
@@ -75,12 +78,9 @@ def ui(
     """Show runs in a browser, live while they train."""
     import asyncio
 
-    from etude.dashboard.run import Run
     from etude.dashboard.server import serving
 
-    runs = Run.open_all(run_dirs)
-    for note in runs[0].skipped:
-        say(f"Warning: {note}", file=sys.stderr)
+    runs = _open_runs(run_dirs)
 
     async def serve() -> None:
         async with serving(runs, host, port) as url:
@@ -102,12 +102,8 @@ def report(
 ) -> None:
     """Write the dashboard as one file that needs no server."""
     from etude.dashboard.report import write_report
-    from etude.dashboard.run import Run
 
-    runs = Run.open_all([run_dir, *(compare or [])])
-    for note in runs[0].skipped:
-        say(f"Warning: {note}", file=sys.stderr)
-    overviews = write_report(runs, out)
+    overviews = write_report(_open_runs([run_dir, *(compare or [])]), out)
     say(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB).")
     for run in overviews:
         if run["episodes_held"] < run["episodes_in_run"]:
@@ -115,3 +111,12 @@ def report(
                 f"It has every curve and reward of {run['name']}, and the text of {run['episodes_held']:,} "
                 f"of its {run['episodes_in_run']:,} episodes. `etude ui` shows them all."
             )
+
+
+def _open_runs(paths: list[Path]) -> list["Run"]:
+    from etude.dashboard.run import Run
+
+    runs = Run.open_all(paths)
+    for note in runs[0].skipped:
+        say(f"Warning: {note}", file=sys.stderr)
+    return runs
