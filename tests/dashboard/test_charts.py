@@ -48,7 +48,7 @@ def test_a_spike_in_2000_steps_is_drawn_pointed_at_tapped_and_zoomed_to(page, sh
     expect(reward.locator(".tip")).to_have_text(f"{exact}Open its episodes")
     assert "view=" not in page.url
     page.get_by_role("link", name="Open its episodes").tap()
-    expect(page.get_by_label("Step")).to_have_value(str(SPIKE_STEP))
+    expect(page.get_by_label("Step", exact=True)).to_have_value(str(SPIKE_STEP))
 
 
 def test_the_keyboard_zooms_around_a_step_and_the_axis_fits_what_is_left(page, show, tmp_path):
