@@ -71,16 +71,16 @@ class Episodes:
 
     def episode(self, number: int) -> Row | None:
         """With its calls, in which token ids are replaced by their texts."""
-        roles = self._run.folder.settings().get("train", {}).get("roles")
         self._tokens.look_for_tokenizer()
         with self._reader() as reader:
             episode = reader.episode(number)
-            return episode and episode | {"calls": self._calls(reader, episode, roles)}
+            return episode and episode | {"calls": self._calls(reader, episode)}
 
-    def _calls(self, reader: EpisodeReader, episode: Row, roles: list[str] | None) -> list[Row]:
+    def _calls(self, reader: EpisodeReader, episode: Row) -> list[Row]:
         calls = list(reader.calls(episode["number"]))
         for call in calls:
             if "advantage" not in call:  # in format 1, a call's role decided whether it was trained
+                roles = self._run.folder.settings().get("train", {}).get("roles")
                 call["advantage"] = episode["advantage"] if roles is None or call["role"] in roles else None
             call["tokens"] = self._tokens.of(call.pop("completion_ids"))
             call["logprobs"] = [round(value, 3) for value in call["logprobs"]]

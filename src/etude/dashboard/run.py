@@ -150,16 +150,15 @@ def _read_numbers(log: JsonLog, notes: list[str]) -> list[Row]:
     rows = []
     for row in _read(log, notes):
         scores = row.pop("scores", None) or {}
-        named = (
-            {f"scores/{name}": value for name, value in scores.items()} if isinstance(scores, dict) else None
-        )
-        if named is not None and all(
-            isinstance(value, int | float | None) for value in (row | named).values()
-        ):
-            rows.append(row | named)
+        if isinstance(scores, dict) and _are_numbers(row) and _are_numbers(scores):
+            rows.append(row | {f"scores/{name}": value for name, value in scores.items()})
         else:
             notes.append(_not_whole(log, row))
     return rows
+
+
+def _are_numbers(row: Row) -> bool:
+    return all(isinstance(value, int | float | None) for value in row.values())
 
 
 def _not_whole(log: JsonLog, row: Row) -> str:

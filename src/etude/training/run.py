@@ -1,8 +1,9 @@
 """A training run from start to end: resumes it, and starts it again when a rank is lost."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from etude.config import Config
 from etude.gateway import Gateway
@@ -40,6 +41,26 @@ async def train(
     make_source: MakeSource | None = None,
 ) -> TrainResult:
     """The caller holds the folder's claim. By default, the agent is run on the training tasks."""
+    restarts, restarted_from = 0, None
+    with _recording_status(folder, show) as show_and_record:
+        while True:
+            try:
+                return await _resume(config, inputs, folder, show_and_record, make_source)
+            except ProcessLost as lost:
+                checkpoint = folder.checkpoints.last()
+                restarts = restarts + 1 if checkpoint == restarted_from else 1
+                restarted_from = checkpoint
+                is_alone = config.cluster.devices == 1 and config.cluster.address is None
+                if is_alone or isinstance(lost, JoinFailed) or restarts > _RESTARTS:
+                    raise
+                origin = checkpoint.state.name if checkpoint else "the beginning"
+                logger.warning("%s\nRestarting from %s (%d of %d).", lost, origin, restarts, _RESTARTS)
+
+
+@contextlib.contextmanager
+def _recording_status(
+    folder: RunFolder, show: Callable[[Status], None]
+) -> Iterator[Callable[[Status], None]]:
     with folder.status.recording() as record:
 
         def show_and_record(status: Status) -> None:
@@ -47,29 +68,7 @@ async def train(
             state = "training" if status.has_started else "starting"
             record(state=state, **{name: getattr(status, name) for name in _RECORDED})
 
-        return await _restart_on_loss(config, inputs, folder, show_and_record, make_source)
-
-
-async def _restart_on_loss(
-    config: Config,
-    inputs: Inputs,
-    folder: RunFolder,
-    show: Callable[[Status], None],
-    make_source: MakeSource | None,
-) -> TrainResult:
-    restarts, restarted_from = 0, None
-    while True:
-        try:
-            return await _resume(config, inputs, folder, show, make_source)
-        except ProcessLost as lost:
-            checkpoint = folder.checkpoints.last()
-            restarts = restarts + 1 if checkpoint == restarted_from else 1
-            restarted_from = checkpoint
-            is_alone = config.cluster.devices == 1 and config.cluster.address is None
-            if is_alone or isinstance(lost, JoinFailed) or restarts > _RESTARTS:
-                raise
-            origin = checkpoint.state.name if checkpoint else "the beginning"
-            logger.warning("%s\nRestarting from %s (%d of %d).", lost, origin, restarts, _RESTARTS)
+        yield show_and_record
 
 
 async def _resume(

@@ -16,7 +16,7 @@ import {
   NOTHING_PICKED,
   readState,
 } from "./state.js";
-import { stateBadge } from "./summary.js";
+import { isUnfinished, stateBadge } from "./summary.js";
 
 const POLL_MS = 2000;
 const RUN_COLORS = 12; // in theme.css. Further hues are a golden angle apart.
@@ -67,9 +67,7 @@ function themeButton() {
 
 function notices() {
   const run = mounted.view?.oneRun && chosenRun(knownRuns);
-  const unfinished = knownRuns.filter(({ state }) =>
-    ["starting", "training", "stalled"].includes(state.name),
-  );
+  const unfinished = knownRuns.filter(isUnfinished);
   return [
     trouble && (heardAt ? `${trouble} This page is as of ${asOf()}, and keeps trying.` : trouble),
     !dataSource.live &&

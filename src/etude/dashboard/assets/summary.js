@@ -31,19 +31,20 @@ export const asChange = (change) =>
     asSigned(change),
   );
 
+export const isUnfinished = ({ state }) => ["starting", "training", "stalled"].includes(state.name);
+
 export const stateBadge = ({ state }) => el("span.badge.state", { "data-state": state.name }, state.name);
 
 /** `asOf` is given if the state may no longer hold. */
 function stateLine(run, asOf) {
   const { name, step, steps, seconds_left, doing, cause, logs } = run.state;
   const lastChange = run.changes.at(-1);
-  const isLive = ["starting", "training", "stalled"].includes(name);
   return [
     el(
       "p.progress",
       {},
       stateBadge(run),
-      isLive && asOf && el("span.caution", {}, `as of ${asOf}`),
+      isUnfinished(run) && asOf && el("span.caution", {}, `as of ${asOf}`),
       el("b", {}, `Step ${asCount(step)}`, steps != null && ` of ${asCount(steps)}`),
       steps > 0 && el("progress", { value: step, max: steps, "aria-label": "Steps" }),
       seconds_left > 0 && el("span", {}, `${asDuration(seconds_left, 2)} left`),
