@@ -18,6 +18,8 @@ from etude.learner.tree import Branch, PaddedRows, Tree, build_rows, build_tree
 # A prefix no longer than this share of a pass is repeated on both sides of a cut. Passes of its own would
 # cost more.
 _REPEATED_SHARE = 1 / 16
+# A pass takes as long to launch as this share of the largest takes to compute, so smaller ones are avoided.
+_SMALLEST_SHARE = 1 / 8
 
 
 def pack_rows(paths: list[TokenPath], tokens: int, logit_cost: float = 0.0) -> Iterator[PaddedRows]:
@@ -51,8 +53,8 @@ def pack_trees(
             continue
         below, prefix = item
         subtrees = _split(below, prefix + int(_REPEATED_SHARE * tokens))
-        is_large = [_size(subtree, prefix) > largest for subtree in subtrees]
-        if is_large == [True]:
+        large, small = _sort_by_size(subtrees, prefix, largest)
+        if len(large) == 1 and not small:
             branches, trunk, rest = _cut_trunk(below, prefix, largest, whole_images)
             piece = build_tree(branches, trunk)
             if with_gradient:
@@ -60,11 +62,35 @@ def pack_trees(
                 piece = dataclasses.replace(build_tree(branches[:1], trunk), forward_only=True)
             stack += [(rest, prefix + trunk), piece]
             continue
-        for large, run in itertools.groupby(zip(is_large, subtrees, strict=True), lambda pair: pair[0]):
-            if large:
-                stack += [(subtree, prefix) for _, subtree in run]
-            else:
-                yield from _fill([subtree for _, subtree in run], prefix, tokens)
+        stack += [(subtree, prefix) for subtree in large]
+        for run in small:
+            yield from _fill(run, prefix, tokens)
+
+
+def _sort_by_size(
+    subtrees: list[list[TokenPath]], prefix: int, largest: int
+) -> tuple[list[list[TokenPath]], list[list[list[TokenPath]]]]:
+    """The subtrees that outgrow a pass, and the runs of others between them.
+
+    A run that is too small for a pass of its own joins a large neighbour, and leaves its trunk as a branch.
+    """
+    large: list[list[TokenPath]] = []
+    small = []
+    leading: list[TokenPath] = []
+    has_large = any(_size(subtree, prefix) > largest for subtree in subtrees)
+    for is_large, group in itertools.groupby(subtrees, lambda subtree: _size(subtree, prefix) > largest):
+        run = list(group)
+        paths = [path for subtree in run for path in subtree]
+        if is_large:
+            large += [leading + run[0], *run[1:]]
+            leading = []
+        elif not has_large or _size(paths, prefix) > _SMALLEST_SHARE * largest:
+            small.append(run)
+        elif large:
+            large[-1] = large[-1] + paths
+        else:
+            leading = paths
+    return large, small
 
 
 def _split(paths: list[TokenPath], depth: int) -> list[list[TokenPath]]:
@@ -107,7 +133,7 @@ def _cut_trunk(
     The trunk follows the largest subtree at each fork. It ends as soon as the rest fits in one pass, since
     each of its tokens is computed twice.
     """
-    wanted = min(largest, _size(paths, prefix) - largest)
+    wanted = min(largest, max(_size(paths, prefix) - largest, int(_SMALLEST_SHARE * largest)))
     depth, size = prefix, 0
     sides: list[Branch] = []
     while size < wanted:
