@@ -30,7 +30,7 @@ class Shape(NamedTuple):
     steps: int
 
 
-SHAPES = {"cuda": Shape(32, 4, 100, 10, 8), "cpu": Shape(1, 2, 32, 2, 3)}
+SHAPES = {"cuda": Shape(32, 4, 100, 20, 12), "cpu": Shape(1, 2, 32, 2, 3)}
 _SETTINGS = {"off": False, "on": True, "auto": "auto"}
 _WARM_START_LR = 1e-4
 
@@ -60,14 +60,12 @@ def warm_start(learner, examples, steps, batch_size):
 def sample(sampler, requests):
     """The replies, and what they took. The cache is then emptied, as an update would."""
     decoded, accepted = sampler.tokens_decoded, sampler.drafts_accepted
-    replies, decode_s, started = {}, 0.0, time.perf_counter()
+    replies, started = {}, time.perf_counter()
     for number, request in enumerate(requests):
         sampler.add(number, request)
     while sampler.busy:
-        prefilled, before = sampler.tokens_prefilled, time.perf_counter()
         replies.update(sampler.step())
-        decode_s += (time.perf_counter() - before) * (sampler.tokens_prefilled == prefilled)
-    row = {"sample_s": time.perf_counter() - started, "decode_s": decode_s}
+    row = {"sample_s": time.perf_counter() - started}
     sampler.clear_cache()
     decoded, accepted = sampler.tokens_decoded - decoded, sampler.drafts_accepted - accepted
     row["tokens_per_pass"] = decoded / (decoded - accepted)
@@ -121,5 +119,4 @@ def run(arguments):
     }
     for name in ("on", "auto"):
         result[name]["speedup"] = result["off"]["sample_s"] / result[name]["sample_s"]
-        result[name]["decode_speedup"] = result["off"]["decode_s"] / result[name]["decode_s"]
     return {"model": arguments.model, **result, "pass_ms": pass_costs(samplers["auto"].chooser)}

@@ -18,6 +18,7 @@ from support.sampling import assert_matches_plain, make_sampler, pad_little, rel
 
 from etude.errors import RunError
 from etude.sampler.embedded.cache import KVCache
+from etude.sampler.embedded.graphs import Graphs
 from etude.sampler.embedded.plain import PlainSampler
 from etude.sampler.protocol import SampleRequest
 
@@ -75,6 +76,40 @@ def test_a_pass_left_running_changes_no_sample_whatever_happens_meanwhile(backen
     assert interrupted == len(events)
     assert [replies[number].ids for number in range(4)] == [reply.ids for reply in expected]
     assert_matches_plain(reference, requests, [replies[number] for number in range(4)], backend)
+
+
+@pytest.mark.parametrize("backend", [INTERPRETED, pytest.param(GPU_FLOAT32, marks=pytest.mark.gpu)])
+def test_requests_that_trickle_in_do_not_hold_up_a_reply(backend, monkeypatch):
+    _, decoder, reference = backend.load(num_hidden_layers=1)
+    pad_little(monkeypatch, backend, rows=4)
+    sampler, replies = make_sampler(decoder, end_ids=()), {}
+    # Each prompt fills a page, so its last token is shared before the host has seen what follows it.
+    requests = [SampleRequest([3] * 16, 6, 1.0, 0)]
+    requests += [SampleRequest([4] * 16 + [5] * (n // 3), n % 3 + 1, 1.0, n << 32) for n in range(1, 6)]
+    for number, request in enumerate(requests):
+        sampler.add(number, request)
+        replies.update(sampler.step())
+    assert 0 in replies
+    while sampler.busy:
+        replies.update(sampler.step())
+    assert_matches_plain(reference, requests, [replies[number] for number in range(6)], backend)
+    assert [len(replies[number].ids) for number in range(6)] == [one.max_tokens for one in requests]
+    assert sampler.tokens_decoded == sampler.tokens_sampled - len(requests)
+
+
+@pytest.mark.gpu
+def test_a_graph_is_captured_when_freed_blocks_hold_all_the_memory():
+    device, out = torch.device("cuda", 0), torch.zeros((), device="cuda")
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 3 * 2**27  # for the work's tensor once, and not twice
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        replay = Graphs(device).get(lambda size: out.copy_(torch.ones(size, device=device).max()), 2**26)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    out.zero_()
+    replay()
+    assert out == 1
 
 
 def test_a_reply_depends_only_on_its_seed():

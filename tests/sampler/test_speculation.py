@@ -87,6 +87,30 @@ def test_no_sample_changes_on_the_kernels(monkeypatch):
     assert sampler.drafts_accepted == 2
 
 
+@pytest.mark.parametrize("backend", [INTERPRETED, pytest.param(GPU_FLOAT32, marks=pytest.mark.gpu)])
+def test_passes_left_running_change_no_sample_whatever_happens_meanwhile(backend, monkeypatch):
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    _, decoder, reference = backend.load("mistral", **shape)
+    pad_little(monkeypatch, backend, rows=2)
+    requests = [SampleRequest([1, 2, 3], 56, 1.0, 0), SampleRequest([4] * 14, 9, 1.0, 1 << 32)]
+    expected = run_requests(make_sampler(decoder, end_ids=()), requests)
+    sampler, widths = make_sampler(decoder, end_ids=(), widths=WIDTHS["auto"]), iter([4, 4, 2, 2, 1])
+    sampler.chooser.choose = lambda *_: next(widths, 2)
+    flawed = [99 if place % 9 == 8 else token for place, token in enumerate(expected[0].ids)]
+    sampler._drafter.keep_reply(replied(requests[0].prompt_ids, flawed, ""))
+    sampler.add(0, requests[0])
+    events = [lambda: sampler.add(1, requests[1]), list, list, list, sampler.clear_cache]
+    replies = {}
+    while sampler.busy:
+        replies.update(sampler.step())
+        if events and any(one.drafted for one in sampler.scheduler.running):
+            events.pop(0)()
+    assert not events
+    assert [replies[0].ids, replies[1].ids] == [reply.ids for reply in expected]
+    assert_matches_plain(reference, requests, [replies[0], replies[1]], backend)
+    assert sampler.drafts_accepted > 10
+
+
 @each_family(["gemma4", "gpt_oss", "gpt2", "qwen3_moe"], interpreted=())
 def test_windows_sinks_and_routing_hold_under_preemption(backend, family):
     _, decoder, reference = backend.load(family)
@@ -199,7 +223,7 @@ def test_the_kernel_proposes_what_torch_does(backend):
     proposed = []
     for use_kernel in (False, True):
         drafts = Drafts(drafter, 105, use_kernel)
-        drafts.load(sequences, torch.arange(2 * 3 * 8).view(2, -1).numpy())
+        drafts.load(sequences, torch.arange(2 * 3 * 8).view(2, -1).numpy(), 8)
         ids = drafts.propose(3, 8).ids
         drawn = torch.where(torch.arange(24, device=ids.device) % 7 == 3, 2, ids.roll(-1))
         drafts.accept(ids, drawn, drawn.float(), 8)

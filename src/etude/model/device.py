@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -86,6 +87,19 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
     # From pinned memory the copy does not wait for the work already queued.
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
+    """Starts to copy them to the host. Its result waits for that, and not for work that is queued later."""
+    copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+    copied = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+
+    def wait() -> list[Tensor]:
+        if copied:
+            copied.synchronize()
+        return copies
+
+    return wait
 
 
 def free_memory(device: torch.device) -> int:

@@ -44,6 +44,8 @@ class Sequence:
     values_reported: int = 0  # tokens, from the prompt's first, whose named values were sent
     recorded: int = 0  # tokens that the drafter knows
     ahead_row: int | None = None  # in a pass that has its next token, and that the host has not waited for
+    # Likewise with drafts: its row in such passes, and how many of that row's tokens it has taken.
+    drafted: tuple[int, int] | None = None
     images: PlacedImages = field(default_factory=list)
 
     # With recurrent layers:
@@ -228,8 +230,8 @@ class EmbeddedSampler(ABC):
                 "The model's outputs are not finite, so its weights are damaged or training diverged. "
                 "Lower the learning rate and start a new run."
             )
-        is_decoding = bool(sequence.logprobs)
+        is_first = not sequence.logprobs
         taken = sequence.extend(tokens, logprobs, self.version, self._end_ids)
         self.tokens_sampled += taken
-        self.tokens_decoded += taken * is_decoding
+        self.tokens_decoded += taken - is_first
         return taken

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from etude.model.device import upload
 from etude.sampler.embedded.base import Sequence
 
 CONTEXT = 8  # the tokens that a guess may depend on
@@ -101,7 +102,7 @@ class Drafter:
         tokens = np.fromiter(itertools.chain.from_iterable(texts), np.int64)
         owners = np.repeat(np.arange(len(texts)), counts)
         packed = np.concatenate([tokens, np.arange(len(owners)) + CONTEXT * owners, np.array(groups)[owners]])
-        on_device = torch.from_numpy(packed).to(self.table.device, non_blocking=True)
+        on_device = upload(packed, self.table.device)
         text, starts, group_of_each = on_device.split([len(tokens), len(owners), len(owners)])
         windows = text[starts[:, None] + torch.arange(CONTEXT + 1, device=text.device)]
         return windows[:, :CONTEXT], group_of_each, windows[:, CONTEXT]

@@ -4,8 +4,12 @@ A sequence has `width` rows in a pass: its last token and the drafts after it. E
 the seed of its position. A row's draw counts if every draft up to that row equals the draw before it, so
 the tokens are those that one row a pass would give. The rows that do not count leave keys and values
 beyond the sequence's end, where nothing reads them before they are written again.
+
+The host reads a round's tokens while its last passes are still running. What those gain stays on the
+device, and begins the next round.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from etude.model.device import download, upload
 from etude.sampler.embedded.base import Sequence
 from etude.sampler.embedded.drafter import (
     CONTEXT,
@@ -25,8 +30,9 @@ from etude.sampler.embedded.drafter import (
 )
 
 MAX_WIDTH = 8
-MAX_PASSES = 4  # back to back
-MAX_GAIN = MAX_WIDTH * MAX_PASSES
+MAX_PASSES = 4  # in a round
+PASSES_AHEAD = 2  # of those, the last ones, for which the host does not wait
+MAX_GAIN = MAX_WIDTH * (PASSES_AHEAD + MAX_PASSES)
 MAX_ROWS = 1024  # in a pass
 
 
@@ -64,16 +70,27 @@ class Drafts:
         self._slots.zero_()
         self._state.zero_()
 
-    def load(self, sequences: list[Sequence], slots: NDArray[np.int64]) -> None:
+    def load(self, sequences: list[Sequence], slots: NDArray[np.int64], width: int) -> None:
         """`slots` is the plan's: for each pass, those of its rows if all earlier drafts are accepted."""
+        count, device = len(sequences), self._text.device
+        known = [
+            [
+                *with_context(one.tokens, len(one.tokens), len(one.tokens)),
+                *(one.computed, one.next_seed, group_key(one)),
+                *(one.drafted or (0, MAX_GAIN)),
+            ]
+            for one in sequences
+        ]
+        packed = upload(np.hstack([known, *(of_pass.reshape(count, -1) for of_pass in slots)]), device)
+        context, state, row, taken, own_slots = packed.split([CONTEXT, 3, 1, 1, slots.size // count], 1)
+        gained = (self._state[row, 3] - taken).clamp(0, PASSES_AHEAD * width)
+        columns = (taken + torch.arange(MAX_GAIN, device=device)).clamp(max=MAX_GAIN - 1)
+        for buffer in (self._text[:, CONTEXT:], self._logprobs, self._rows):
+            buffer[:count] = buffer[row, columns]
         self.clear()
-        contexts = [with_context(one.tokens, len(one.tokens), len(one.tokens)) for one in sequences]
-        states = [(one.computed, one.next_seed, group_key(one), 0) for one in sequences]
-        by_sequence = np.hstack([of_pass.reshape(len(sequences), -1) for of_pass in slots])
-        for buffer, data in ((self._text, contexts), (self._state, states), (self._slots, by_sequence)):
-            padded = np.zeros((len(sequences), buffer.shape[1]), np.int64)
-            padded[:, : len(data[0])] = data
-            buffer[: len(sequences)].copy_(torch.from_numpy(padded), non_blocking=True)
+        self._text[:count, :CONTEXT] = context
+        self._state[:count] = torch.cat([state, gained], 1)
+        self._slots[:count, : own_slots.shape[1]] = own_slots
 
     def propose(self, sequences: int, width: int) -> Rows:
         text, slots, state, drafter = self._text[:sequences], self._slots, self._state, self._drafter
@@ -103,12 +120,16 @@ class Drafts:
         self._rows[:sequences].scatter_(1, ahead, rows.expand_as(ahead))
         gained += 1 + (ids[:, 1:] == drawn[:, :-1]).cumprod(1).sum(1)
 
-    def read(self, sequences: int) -> list[Gain]:
-        counts = self._state[:sequences].cpu()[:, 3].tolist()
-        text, logprobs, rows = (
-            part[:sequences].cpu().numpy() for part in (self._text, self._logprobs, self._rows)
-        )
-        return [
-            Gain(*(part[:count].tolist() for part in parts))
-            for count, *parts in zip(counts, text[:, CONTEXT:], logprobs, rows, strict=True)
-        ]
+    def read(self, sequences: int) -> Callable[[], list[Gain]]:
+        """What has been gained by the passes that are queued so far."""
+        buffers = (self._state, self._text, self._logprobs, self._rows)
+        wait = download(*(buffer[:sequences] for buffer in buffers))
+
+        def gains() -> list[Gain]:
+            state, text, logprobs, rows = (part.numpy() for part in wait())
+            return [
+                Gain(*(part[:count].tolist() for part in parts))
+                for count, *parts in zip(state[:, 3].tolist(), text[:, CONTEXT:], logprobs, rows, strict=True)
+            ]
+
+        return gains

@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 
+from etude.model.device import free_memory
+
 Work = Callable[[int], None]
+
+_ROOM_TO_CAPTURE = 4 * 2**30  # well above what any pass needs
 
 
 class Graphs:
@@ -41,6 +45,7 @@ class Graphs:
         # Not `torch.cuda.graph`, which empties the allocator's cache every time.
         with torch.cuda.stream(self._stream):
             work()  # compiles kernels and sets up libraries, neither of which can be captured
+            _release_freed_blocks_if_short(self._stream.device)
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 work()
@@ -48,6 +53,13 @@ class Graphs:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
         return graph.replay
+
+
+def _release_freed_blocks_if_short(device: torch.device) -> None:
+    """A capture takes its memory from the driver, and the allocator cannot give any back meanwhile."""
+    held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if free_memory(device) - held < _ROOM_TO_CAPTURE:
+        torch.cuda.empty_cache()
 
 
 def _waits_for_host(work: Callable[[], None]) -> bool:

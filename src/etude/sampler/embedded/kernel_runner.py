@@ -1,6 +1,7 @@
 """Prefill and decode passes on Triton kernels, replayed from CUDA graphs where launches would dominate."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from etude.model.architecture import AttentionLayer, ExpertLayer, RecurrentLayer
 from etude.model.decoder import Decoder
-from etude.model.device import upload
+from etude.model.device import download, upload
 from etude.model.image_inputs import overlaps
 from etude.model.kernels import paged_attention
 from etude.model.kernels.convolution import convolve_from_states
@@ -20,7 +21,7 @@ from etude.model.kernels.delta_rule import advance_states
 from etude.model.kernels.vocabulary import sample_tokens
 from etude.sampler.embedded.base import Sequence
 from etude.sampler.embedded.cache import KVCache
-from etude.sampler.embedded.drafts import MAX_GAIN, MAX_ROWS, Drafts
+from etude.sampler.embedded.drafts import MAX_GAIN, MAX_PASSES, MAX_ROWS, PASSES_AHEAD, Drafts, Gain
 from etude.sampler.embedded.graphs import Graphs
 from etude.sampler.embedded.logits import process_logits
 from etude.sampler.embedded.pages import SCRATCH_PAGE
@@ -63,16 +64,8 @@ def _fill(buffer: Tensor, data: ArrayLike, size: int, padding: float = 0) -> Non
 
 
 def _download(ids: Tensor, logprobs: Tensor) -> Callable[[], Sampled]:
-    """Starts the copy. Its result waits for that, and not for work that is queued later."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in (ids, logprobs)]
-    copied = torch.cuda.current_stream().record_event() if ids.is_cuda else None
-
-    def wait() -> Sampled:
-        if copied:
-            copied.synchronize()
-        return list(zip(copies[0].tolist(), copies[1].tolist(), strict=True))
-
-    return wait
+    wait = download(ids, logprobs)
+    return lambda: list(zip(*(copy.tolist() for copy in wait()), strict=True))
 
 
 @dataclass(frozen=True)
@@ -135,6 +128,8 @@ class KernelRunner:
         self._cache = cache
         self._page_size = limits.page_size
         self._last_position = max_context - 1
+        # A recurrent state cannot be taken back, as drawing a token again would need.
+        self._can_run_ahead = not decoder.architecture.recurrent
         # A graph is known by its work, so each width must keep one.
         self._draft_step_for = functools.cache(lambda *given: functools.partial(self._draft_step, *given))
 
@@ -156,7 +151,9 @@ class KernelRunner:
         self._segments = buffer(rows, 4, dtype=torch.int32)
         self._seeds, self._temperatures = buffer(rows), buffer(MAX_ROWS, dtype=torch.float32)
         self._logprobs = buffer(rows, dtype=torch.float32)
-        self._ahead_ids, self._ahead_logprobs = buffer(rows), buffer(rows, dtype=torch.float32)
+        # Those of a decoding pass that was left running, and then those of the prefills since.
+        self._ahead_ids, self._ahead_logprobs = buffer(2 * rows), buffer(2 * rows, dtype=torch.float32)
+        self._prefill_rows = itertools.cycle(range(rows, 2 * rows))
         self._hidden = buffer(
             _PREFILL_SIZES[-1], model.get_output_embeddings().in_features, dtype=model.dtype
         )
@@ -181,7 +178,15 @@ class KernelRunner:
             self._load(spans, size)
             replay()
             hidden = self._hidden[rows]
-        return self._sample_once(hidden, sequences) if sequences else list
+        if not sequences:
+            return list
+        ids, logprobs = self._sample_once(hidden, sequences)
+        if self._can_run_ahead and not any(sequence.needs_logits for sequence in sequences):
+            for sequence in sequences:
+                sequence.ahead_row = next(self._prefill_rows)
+            places = upload(np.array([sequence.ahead_row for sequence in sequences]), ids.device)
+            self._ahead_ids[places], self._ahead_logprobs[places] = ids[:, 0], logprobs[:, 0]
+        return _download(ids, logprobs)
 
     def decode(self, spans: list[Span], steps: int) -> Sampled:
         """Each pass feeds the next on the device, so the host waits once for all but the last.
@@ -197,7 +202,7 @@ class KernelRunner:
             replay = self._graph(self._decode_pass, size)
             self._load(spans, size, _DECODE_TILE)
             replay()  # the host works out the masks while the device runs this
-            return self._sample_once(self._hidden[:rows], sequences)()
+            return _download(*self._sample_once(self._hidden[:rows], sequences))()
         replay = self._graph(self._decode_step, size)
         ahead = [sequence.ahead for sequence in sequences]
         moved = [
@@ -209,8 +214,7 @@ class KernelRunner:
         ids, logprobs = [self._ahead_ids[earlier]], [self._ahead_logprobs[earlier]]
         self._ids[:rows] = ids[0].where(earlier >= 0, self._ids[:rows])
 
-        # A recurrent state cannot be taken back, as drawing a token again would need.
-        runs_ahead = steps > 1 and not self._decoder.architecture.recurrent
+        runs_ahead = steps > 1 and self._can_run_ahead
         runs_ahead &= any(sequence.tokens_left > steps + sequence.ahead for sequence in sequences)
         for step in range(steps - runs_ahead):
             self._slots[:rows] = slots[step]
@@ -226,17 +230,28 @@ class KernelRunner:
             sequence.ahead_row = row if runs_ahead else None
         return [(own[1 - n :], scores[1 - n :]) for (own, scores), n in zip(wait(), ahead, strict=True)]
 
-    def speculate(self, spans: list[Span], steps: int, drafts: Drafts) -> None:
+    def speculate(self, spans: list[Span], steps: int, drafts: Drafts) -> list[Gain]:
         sequences, width = [span.sequence for span in spans], spans[0].stop - spans[0].start
         work, size = self._draft_step_for(drafts, width), self.batch_size(len(spans))
-        if (work, size) not in self._graphs:
+        if (work, size) not in self._graphs:  # capturing runs the work, on padding
             drafts.clear()
+            for sequence in sequences:
+                sequence.drafted = None
         replay = self._graph(work, size)
-        drafts.load(sequences, self._load_plans(spans, size * width, _DRAFT_TILE, steps).slots)
+        plan = self._load_plans(spans, size * width, _DRAFT_TILE, PASSES_AHEAD + steps)
+        drafts.load(sequences, plan.slots, width)
         temperatures = np.array([one.request.temperature for one in sequences], np.float32)
         _fill(self._temperatures, temperatures.repeat(width), size * width)
-        for _ in range(steps):
+        ahead = PASSES_AHEAD if steps == MAX_PASSES else 0
+        for _ in range(steps - ahead):
             replay()
+        wait = drafts.read(len(spans))
+        for _ in range(ahead):
+            replay()
+        gains = wait()
+        for row, (sequence, gain) in enumerate(zip(sequences, gains, strict=True)):
+            sequence.drafted = (row, len(gain.tokens)) if ahead else None
+        return gains
 
     def batch_size(self, sequences: int) -> int:
         return next(size for size in _DECODE_SIZES if size >= sequences)
@@ -337,10 +352,10 @@ class KernelRunner:
         )
         return self._decoder(ids, positions, mixer, rows, images)
 
-    def _sample_once(self, hidden: Tensor, sequences: list[Sequence]) -> Callable[[], Sampled]:
+    def _sample_once(self, hidden: Tensor, sequences: list[Sequence]) -> tuple[Tensor, Tensor]:
         self._load_sampling_params(sequences, len(sequences))
         ids, logprobs = self._sample(process_logits(self._decoder.logits(hidden), sequences))
-        return _download(ids[:, None], logprobs[:, None])
+        return ids[:, None], logprobs[:, None]
 
     def _sample(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         rows = len(logits)

@@ -1,7 +1,7 @@
 """Continuous batching over a paged cache."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from etude.records import ROUTING, TokenValues
 from etude.sampler.embedded.base import EmbeddedSampler, Sequence
 from etude.sampler.embedded.cache import KVCache, bytes_per_state, bytes_per_token
 from etude.sampler.embedded.drafter import Drafter
-from etude.sampler.embedded.drafts import MAX_PASSES, MAX_ROWS, Drafts
+from etude.sampler.embedded.drafts import MAX_PASSES, MAX_ROWS, PASSES_AHEAD, Drafts
 from etude.sampler.embedded.plan import ModelRunner, Sampled, completing
 from etude.sampler.embedded.scheduler import Scheduler, SchedulerLimits, Span
 from etude.sampler.embedded.torch_runner import TorchRunner
@@ -53,6 +53,10 @@ def choose_limits(decoder: Decoder, max_context: int) -> SchedulerLimits:
     )
 
 
+def _passes_ahead(sequences: Collection[Sequence]) -> int:
+    return max((PASSES_AHEAD if sequence.drafted else sequence.ahead for sequence in sequences), default=0)
+
+
 class PagedSampler(EmbeddedSampler):
     def __init__(
         self,
@@ -74,6 +78,7 @@ class PagedSampler(EmbeddedSampler):
             self._runner = KernelRunner(decoder, self._cache, limits, self.max_context)
         else:
             self._runner = TorchRunner(decoder, self._cache, limits)
+        self._last_prefill: Callable[[], Sampled] | None = None  # until the decoding that must follow it
         self._speculates = widths != NO_DRAFTS
         if self._speculates:
             assert not decoder.architecture.recurrent
@@ -99,15 +104,17 @@ class PagedSampler(EmbeddedSampler):
 
     def _extend(self) -> list[Sequence]:
         self._allocate_cache()
-        if spans := self.scheduler.schedule_prefill():
-            return self._prefill(spans)
+        last_prefill, self._last_prefill = self._last_prefill, None
+        was_idle = not self.scheduler.running
+        if (was_idle or not last_prefill) and (spans := self.scheduler.schedule_prefill()):
+            return self._prefill(spans, was_idle)
         if any(sequence.needs_logits for sequence in self.scheduler.running):
             return self._decode(1)
         if self._speculates:
-            return self._decode_at_best_width()
+            return self._decode_at_best_width(last_prefill)
         return self._decode(min(self.scheduler.limits.decode_steps, self._passes_left()))
 
-    def _prefill(self, spans: list[Span]) -> list[Sequence]:
+    def _prefill(self, spans: list[Span], was_idle: bool) -> list[Sequence]:
         """A device is given a few passes at once, and works on one while the host plans the next."""
         started = []
         while spans:
@@ -118,34 +125,47 @@ class PagedSampler(EmbeddedSampler):
                 spans += self.scheduler.schedule_piggyback_decodes(spans)
             self._zero_new_pages()
             started.append((spans, self._runner.prefill(spans)))
-            spans = (
-                []
-                if is_synchronous or len(started) == _PREFILLS_AT_ONCE
-                else self.scheduler.schedule_prefill()
-            )
+            has_more = is_synchronous or len(started) == _PREFILLS_AT_ONCE
+            spans = [] if has_more else self.scheduler.schedule_prefill()
+        sequences = [sequence for spans, _ in started for sequence in completing(spans)[0]]
+        # Decoding comes next, so that requests which trickle in do not hold it up. The first request
+        # after a pause is not hurried, since others that came with it may then start in step.
+        if not (has_more or was_idle):
+            self._last_prefill = started[-1][1]
+            if all(sequence.ahead for sequence in sequences):  # it takes their tokens on the device
+                for sequence in sequences:
+                    self.scheduler.advance(sequence, len(sequence.tokens) - 1)
+                return []
+        for sequence in sequences:
+            sequence.ahead_row = None
         return [sequence for spans, wait in started for sequence in self._take(spans, wait())]
 
     def _passes_left(self) -> int:
         return max(1, *(sequence.tokens_left - sequence.ahead for sequence in self.scheduler.running))
 
-    def _decode_at_best_width(self) -> list[Sequence]:
+    def _decode_at_best_width(self, last_prefill: Callable[[], Sampled] | None) -> list[Sequence]:
         running, chooser = self.scheduler.running, self.chooser
         batch_size = self._runner.batch_size(len(running))
         width = chooser.choose(batch_size, MAX_ROWS // batch_size)
         most_steps, left = self.scheduler.limits.decode_steps, self._passes_left()
         if width > 1:  # a pass gains about two tokens
             most_steps, left = min(most_steps, MAX_PASSES), -(-left // 2)
+        is_timed = left >= most_steps and not (last_prefill and chooser.cost(batch_size, width))
+        if is_timed and last_prefill:  # whose time must not count
+            last_prefill()
         steps, started = min(most_steps, left), time.perf_counter()
-        was_ahead = any(sequence.ahead for sequence in running)
+        left_running = 0 if last_prefill else _passes_ahead(running)
         sequences = self._speculate(steps, width) if width > 1 else self._decode(steps)
-        if steps == most_steps:
-            awaited = steps + was_ahead - any(sequence.ahead for sequence in sequences)
+        if is_timed:
+            awaited = steps + left_running - _passes_ahead(sequences)
             chooser.note_cost(batch_size, width, (time.perf_counter() - started) / awaited)
         if chooser.needs_rehearsal(width):
             chooser.note_guesses(*self._drafter.rehearse(sequences, _TOKENS_REHEARSED))
         return sequences
 
     def _decode(self, steps: int) -> list[Sequence]:
+        for sequence in self.scheduler.running:  # those tokens are simply drawn again
+            sequence.drafted = None
         spans = self.scheduler.schedule_decode(steps)
         self._zero_new_pages()
         return self._take(spans, self._runner.decode(spans, steps))
@@ -153,12 +173,12 @@ class PagedSampler(EmbeddedSampler):
     def _speculate(self, steps: int, width: int) -> list[Sequence]:
         for sequence in self.scheduler.running:  # that token is simply drawn again
             sequence.ahead_row = None
-        spans = self.scheduler.schedule_decode(steps, width)
+        spans = self.scheduler.schedule_decode(_passes_ahead(self.scheduler.running) + steps, width)
         self._zero_new_pages()
         sequences, rows = [span.sequence for span in spans], []
         self._drafter.record(sequences)
-        self._runner.speculate(spans, steps, self._drafts)
-        for sequence, gain in zip(sequences, self._drafts.read(len(spans)), strict=True):
+        for sequence, gain in zip(sequences, self._runner.speculate(spans, steps, self._drafts), strict=True):
+            self.tokens_decoded += not sequence.logprobs  # its first token was drawn again
             rows += gain.rows[: self._append(sequence, gain.tokens, gain.logprobs)]
             self.scheduler.advance(sequence, len(sequence.tokens) - 1)
         accepted = len(rows) - rows.count(0)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from etude.model.image_inputs import FlatBatch, flat_batch, shift_at
 from etude.sampler.embedded.base import Sequence
-from etude.sampler.embedded.drafts import Drafts
+from etude.sampler.embedded.drafts import Drafts, Gain
 from etude.sampler.embedded.pages import SCRATCH_PAGE
 from etude.sampler.embedded.scheduler import Span
 
@@ -85,13 +85,16 @@ class ModelRunner(Protocol):
     def uses_graphs(self) -> bool: ...
 
     def prefill(self, spans: list[Span]) -> Callable[[], Sampled]:
-        """Starts to cache the spans. Its result waits for a token of each sequence that they complete."""
+        """Starts to cache the spans. Its result waits for a token of each sequence that they complete.
+
+        It may mark those sequences as `ahead`, and then `decode` can go on from there with no wait.
+        """
 
     def decode(self, spans: list[Span], steps: int) -> Sampled:
         """Samples up to `steps` tokens for each sequence. It may leave a last pass running."""
 
-    def speculate(self, spans: list[Span], steps: int, drafts: Drafts) -> None:
-        """Takes up to `steps` passes over spans of one length, and leaves what they gain in `drafts`."""
+    def speculate(self, spans: list[Span], steps: int, drafts: Drafts) -> list[Gain]:
+        """Takes up to `steps` passes over spans of one length. It may leave the last ones running."""
 
     def batch_size(self, sequences: int) -> int:
         """Rounds up. Decoding costs much the same for all numbers of sequences that round alike."""

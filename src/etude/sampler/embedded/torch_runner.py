@@ -15,7 +15,7 @@ from etude.model.attention import attend
 from etude.model.decoder import Decoder
 from etude.model.delta_net import NO_STATE
 from etude.sampler.embedded.cache import KVCache
-from etude.sampler.embedded.drafts import Drafts
+from etude.sampler.embedded.drafts import Drafts, Gain
 from etude.sampler.embedded.logits import process_logits
 from etude.sampler.embedded.plan import Sampled, completing, make_plan, span_batch, span_segments, span_shifts
 from etude.sampler.embedded.sampling import sample_tokens
@@ -136,10 +136,10 @@ class TorchRunner:
         """Takes one step however many are allowed: without graphs there is nothing to gain from more."""
         return self._run(spans, _DECODE_TILE)
 
-    def speculate(self, spans: list[Span], steps: int, drafts: Drafts) -> None:
+    def speculate(self, spans: list[Span], steps: int, drafts: Drafts) -> list[Gain]:
         sequences, width = [span.sequence for span in spans], spans[0].stop - spans[0].start
         mixer = _PagedMixer(spans, self._cache, self._page_size, _DRAFT_TILE, {})
-        drafts.load(sequences, mixer.plan.slots)
+        drafts.load(sequences, mixer.plan.slots, width)
         rows = drafts.propose(len(spans), width)
         positions = rows.positions + rows.positions.new_tensor(span_shifts(spans))
         logits = self._decoder.logits(self._decoder(rows.ids, positions, mixer))
@@ -148,6 +148,7 @@ class TorchRunner:
         drafts.accept(
             rows.ids, rows.ids.new_tensor(drawn), rows.ids.new_tensor(logprobs, dtype=torch.float32), width
         )
+        return drafts.read(len(spans))()
 
     def batch_size(self, sequences: int) -> int:
         step = 1 << max(0, sequences.bit_length() - 3)  # a quarter of it at most
