@@ -3,6 +3,7 @@
 Each step has new tasks, and all three settings sample it in turn with the same seeds.
 """
 
+import gc
 import random
 import statistics
 import sys
@@ -92,6 +93,7 @@ def run(arguments):
         warm_start(parts.learner, examples, arguments.warm_start, shape.tasks)
     common = parts.whole._decoder, parts.info.end_ids, parts.info.max_context, parts.sampler.scheduler.limits
     samplers = {name: PagedSampler(*common, WIDTHS[setting]) for name, setting in _SETTINGS.items()}
+    gc.freeze()  # as the model process does
     rows, rng = {name: [] for name in samplers}, random.Random(0)
     for step in range(shape.warm_up_steps + (arguments.steps or shape.steps)):
         prompts = [next(examples)[0] for _ in range(shape.tasks)]
@@ -114,7 +116,7 @@ def run(arguments):
             )
         print(f"Step {step + 1}: {'; '.join(shown)}", file=sys.stderr, flush=True)
     result = {
-        name: {key: statistics.fmean(row[key] for row in each[shape.warm_up_steps :]) for key in each[0]}
+        name: {key: statistics.median(row[key] for row in each[shape.warm_up_steps :]) for key in each[0]}
         for name, each in rows.items()
     }
     for name in ("on", "auto"):

@@ -46,8 +46,8 @@ def time_etude(arguments, shape, config, steps, warm_up=2, changes=None):
     episodes = shape.tasks * shape.group_size
     replied = episodes * shape.turns * shape.reply_tokens
     expected = episodes * (shape.prompt_tokens + shape.reply_tokens) * shape.turns * (shape.turns + 1) // 2
-    # A reply that comes back as text may have a few more or fewer tokens.
-    if abs(result["tokens_total"] - expected) > (0.001 if shape.turns == 1 else 0.02) * expected:
+    # A rare reply draws the end token, and one that comes back as text may have a few more or fewer tokens.
+    if abs(result["tokens_total"] - expected) > 0.02 * expected:
         raise SystemExit(f"The step trained {result['tokens_total']} tokens, not {expected}.")
     prompts = (shape.tasks + episodes * (shape.turns - 1)) * shape.prompt_tokens
     work = {"prefilled": prompts, "sampled": replied, "learned": prompts + replied, "trained": replied}

@@ -62,6 +62,20 @@ def test_a_short_prefix_is_repeated_and_takes_no_pass_of_its_own():
     assert [(tree.size, tree.is_piece) for tree in pack(examples, 160)] == [(150, False), (150, False)]
 
 
+@pytest.mark.parametrize("largest", [1520, 1580, 1660])
+def test_no_pass_is_tiny_when_conversations_leave_a_short_branch_at_each_turn(largest):
+    examples = []
+    for episode in range(1, 5):
+        history = []
+        for turn in range(30):
+            history = history + [turn] * 95
+            examples.append(Example(history, [episode, 7, 7, 7, 7]))
+            history = [*history, episode, 8, 8, 8, 8]  # the reply comes back as other tokens
+    sizes = [tree.size for tree in pack(examples, 2100, largest) if not tree.forward_only]
+    assert min(sizes) >= largest // 8
+    assert sum(sizes) <= distinct_tokens(examples) + 3 * 100  # the first turn is repeated
+
+
 @pytest.mark.parametrize("turns", [30, 300])
 def test_a_conversation_takes_passes_in_step_with_its_tokens(turns):
     history = [0] * 10 * turns

@@ -20,6 +20,7 @@ from etude.records import MASKS, FinishReason, TokenValues
 from etude.sampler.embedded.grammars import GrammarCompiler, Matcher
 from etude.sampler.protocol import SampledTokens, SampleRequest
 
+PASSES_AHEAD = 2  # the last of a round of decoding passes, which run on while the host plans the next
 _IDLE_WAIT_S = 0.002  # for a grammar or an image; new requests are taken in between
 
 
@@ -43,7 +44,8 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are cached
     values_reported: int = 0  # tokens, from the prompt's first, whose named values were sent
     recorded: int = 0  # tokens that the drafter knows
-    ahead_row: int | None = None  # in a pass that has its next token, and that the host has not waited for
+    ahead: int = 0  # its next tokens that are on the device, in passes that the host has not waited for
+    ahead_row: int = 0  # where those are
     # Likewise with drafts: its row in such passes, and how many of that row's tokens it has taken.
     drafted: tuple[int, int] | None = None
     images: PlacedImages = field(default_factory=list)
@@ -61,10 +63,6 @@ class Sequence:
     @property
     def tokens_left(self) -> int:
         return self.request.max_tokens - len(self.logprobs)
-
-    @property
-    def ahead(self) -> int:
-        return self.ahead_row is not None
 
     @property
     def next_seed(self) -> int:

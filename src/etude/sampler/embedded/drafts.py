@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from etude.model.device import download, upload
-from etude.sampler.embedded.base import Sequence
+from etude.sampler.embedded.base import PASSES_AHEAD, Sequence
 from etude.sampler.embedded.drafter import (
     CONTEXT,
     KEY_BITS,
@@ -31,7 +31,6 @@ from etude.sampler.embedded.drafter import (
 
 MAX_WIDTH = 8
 MAX_PASSES = 4  # in a round
-PASSES_AHEAD = 2  # of those, the last ones, for which the host does not wait
 MAX_GAIN = MAX_WIDTH * (PASSES_AHEAD + MAX_PASSES)
 MAX_ROWS = 1024  # in a pass
 

@@ -19,9 +19,9 @@ from etude.model.kernels import paged_attention
 from etude.model.kernels.convolution import convolve_from_states
 from etude.model.kernels.delta_rule import advance_states
 from etude.model.kernels.vocabulary import sample_tokens
-from etude.sampler.embedded.base import Sequence
+from etude.sampler.embedded.base import PASSES_AHEAD, Sequence
 from etude.sampler.embedded.cache import KVCache
-from etude.sampler.embedded.drafts import MAX_GAIN, MAX_PASSES, MAX_ROWS, PASSES_AHEAD, Drafts, Gain
+from etude.sampler.embedded.drafts import MAX_GAIN, MAX_PASSES, MAX_ROWS, Drafts, Gain
 from etude.sampler.embedded.graphs import Graphs
 from etude.sampler.embedded.logits import process_logits
 from etude.sampler.embedded.pages import SCRATCH_PAGE
@@ -39,9 +39,8 @@ from etude.sampler.embedded.scheduler import SchedulerLimits, Span
 
 _DECODE_TILE = 4
 _DRAFT_TILE = 32  # for every width, so that one kernel is compiled
-_DECODE_SIZES = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
-_PREFILL_SIZES = (64, 128, 256, 512, 768, 1024, 1536, 2048)
-_PROGRAMS_TO_FILL_A_GPU = 256
+_DECODE_SIZES = (4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
+_PREFILL_SIZES = (64, 128, 256, 512, 768, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096)
 
 # Attention layers with the same window and largest tile share a plan.
 _PlanKey = tuple[int | None, int]
@@ -86,10 +85,6 @@ class _KernelMixer:
     ) -> Tensor:
         if layer.stores_keys:
             paged_attention.store(keys, values, self.slots, self.cache.addresses, layer.index)
-        tile, splits = _tile(_plan_key(layer), self.decode_tile), None
-        if self.decode_tile:
-            programs = -(-len(queries) // tile) * layer.key_heads
-            splits = min(paged_attention.MAX_SPLITS, -(-_PROGRAMS_TO_FILL_A_GPU // programs))
         layout = (self.positions, *self.plans[_plan_key(layer)], self.cache.addresses)
         return paged_attention.attend(
             layer,
@@ -97,8 +92,8 @@ class _KernelMixer:
             sinks,
             *layout,
             page_size=self.page_size,
-            tile=tile,
-            splits=splits,
+            tile=_tile(_plan_key(layer), self.decode_tile),
+            is_decode=bool(self.decode_tile),
             lookahead=self.lookahead.get(bool(layer.window)),
         )
 
@@ -151,8 +146,9 @@ class KernelRunner:
         self._segments = buffer(rows, 4, dtype=torch.int32)
         self._seeds, self._temperatures = buffer(rows), buffer(MAX_ROWS, dtype=torch.float32)
         self._logprobs = buffer(rows, dtype=torch.float32)
-        # Those of a decoding pass that was left running, and then those of the prefills since.
-        self._ahead_ids, self._ahead_logprobs = buffer(2 * rows), buffer(2 * rows, dtype=torch.float32)
+        # The tokens of decoding passes that were left running, the latest last, and below them of prefills.
+        self._ahead_ids = buffer(2 * rows, PASSES_AHEAD)
+        self._ahead_logprobs = buffer(2 * rows, PASSES_AHEAD, dtype=torch.float32)
         self._prefill_rows = itertools.cycle(range(rows, 2 * rows))
         self._hidden = buffer(
             _PREFILL_SIZES[-1], model.get_output_embeddings().in_features, dtype=model.dtype
@@ -183,22 +179,22 @@ class KernelRunner:
         ids, logprobs = self._sample_once(hidden, sequences)
         if self._can_run_ahead and not any(sequence.needs_logits for sequence in sequences):
             for sequence in sequences:
-                sequence.ahead_row = next(self._prefill_rows)
+                sequence.ahead, sequence.ahead_row = 1, next(self._prefill_rows)
             places = upload(np.array([sequence.ahead_row for sequence in sequences]), ids.device)
-            self._ahead_ids[places], self._ahead_logprobs[places] = ids[:, 0], logprobs[:, 0]
+            self._ahead_ids[places], self._ahead_logprobs[places] = ids, logprobs
         return _download(ids, logprobs)
 
     def decode(self, spans: list[Span], steps: int) -> Sampled:
-        """Each pass feeds the next on the device, so the host waits once for all but the last.
+        """Each pass feeds the next on the device, so the host waits once for all but the last few.
 
-        That one keeps the device busy while the host takes the tokens and plans the next passes.
+        Those keep the device busy while the host takes the tokens and plans the next passes.
         """
         rows, device = len(spans), self._ids.device
         size = self.batch_size(rows)
         sequences = [span.sequence for span in spans]
         if any(sequence.needs_logits for sequence in sequences):
-            for sequence in sequences:  # that token is simply drawn again
-                sequence.ahead_row = None
+            for sequence in sequences:  # those tokens are simply drawn again
+                sequence.ahead = 0
             replay = self._graph(self._decode_pass, size)
             self._load(spans, size, _DECODE_TILE)
             replay()  # the host works out the masks while the device runs this
@@ -210,25 +206,33 @@ class KernelRunner:
         ]
         slots = upload(self._load(moved, size, _DECODE_TILE, steps).slots, device)
         self._load_sampling_params(sequences, size)
-        earlier = upload(np.array([-1 if s.ahead_row is None else s.ahead_row for s in sequences]), device)
-        ids, logprobs = [self._ahead_ids[earlier]], [self._ahead_logprobs[earlier]]
-        self._ids[:rows] = ids[0].where(earlier >= 0, self._ids[:rows])
+        earlier, counts = upload(np.array([[one.ahead_row for one in sequences], ahead]), device)
+        ids, logprobs = [*self._ahead_ids[earlier].T], [*self._ahead_logprobs[earlier].T]
+        self._ids[:rows] = ids[-1].where(counts > 0, self._ids[:rows])
 
-        runs_ahead = steps > 1 and self._can_run_ahead
-        runs_ahead &= any(sequence.tokens_left > steps + sequence.ahead for sequence in sequences)
-        for step in range(steps - runs_ahead):
+        unawaited = self._passes_to_leave_running(sequences, steps)
+        for step in range(steps):
             self._slots[:rows] = slots[step]
             replay()
             ids.append(self._ids[:rows].clone())
             logprobs.append(self._logprobs[:rows].clone())
-        wait = _download(torch.stack(ids, 1), torch.stack(logprobs, 1))
-        if runs_ahead:
-            self._slots[:rows] = slots[-1]
-            replay()
-            self._ahead_ids[:rows], self._ahead_logprobs[:rows] = self._ids[:rows], self._logprobs[:rows]
+            if step + 1 == steps - unawaited:
+                wait = _download(torch.stack(ids, 1), torch.stack(logprobs, 1))
+        if unawaited:
+            self._ahead_ids[:rows] = torch.stack(ids[-PASSES_AHEAD:], 1)
+            self._ahead_logprobs[:rows] = torch.stack(logprobs[-PASSES_AHEAD:], 1)
         for row, sequence in enumerate(sequences):
-            sequence.ahead_row = row if runs_ahead else None
-        return [(own[1 - n :], scores[1 - n :]) for (own, scores), n in zip(wait(), ahead, strict=True)]
+            sequence.ahead, sequence.ahead_row = unawaited, row
+        firsts = (PASSES_AHEAD - count for count in ahead)
+        return [(own[first:], scores[first:]) for (own, scores), first in zip(wait(), firsts, strict=True)]
+
+    def _passes_to_leave_running(self, sequences: list[Sequence], steps: int) -> int:
+        """As many as hold back no reply that is about to reach its limit, but one while others go on."""
+        needed = [sequence.tokens_left - sequence.ahead for sequence in sequences]
+        if not self._can_run_ahead or max(needed) <= steps:
+            return 0
+        spare = min((steps - count for count in needed if count <= steps), default=PASSES_AHEAD)
+        return min(PASSES_AHEAD, max(1, spare), steps - 1)
 
     def speculate(self, spans: list[Span], steps: int, drafts: Drafts) -> list[Gain]:
         sequences, width = [span.sequence for span in spans], spans[0].stop - spans[0].start

@@ -9,10 +9,10 @@ import torch
 from etude.model.decoder import Decoder
 from etude.model.device import free_memory
 from etude.records import ROUTING, TokenValues
-from etude.sampler.embedded.base import EmbeddedSampler, Sequence
+from etude.sampler.embedded.base import PASSES_AHEAD, EmbeddedSampler, Sequence
 from etude.sampler.embedded.cache import KVCache, bytes_per_state, bytes_per_token
 from etude.sampler.embedded.drafter import Drafter
-from etude.sampler.embedded.drafts import MAX_PASSES, MAX_ROWS, PASSES_AHEAD, Drafts
+from etude.sampler.embedded.drafts import MAX_PASSES, MAX_ROWS, Drafts
 from etude.sampler.embedded.plan import ModelRunner, Sampled, completing
 from etude.sampler.embedded.scheduler import Scheduler, SchedulerLimits, Span
 from etude.sampler.embedded.torch_runner import TorchRunner
@@ -137,7 +137,7 @@ class PagedSampler(EmbeddedSampler):
                     self.scheduler.advance(sequence, len(sequence.tokens) - 1)
                 return []
         for sequence in sequences:
-            sequence.ahead_row = None
+            sequence.ahead = 0
         return [sequence for spans, wait in started for sequence in self._take(spans, wait())]
 
     def _passes_left(self) -> int:
@@ -171,8 +171,8 @@ class PagedSampler(EmbeddedSampler):
         return self._take(spans, self._runner.decode(spans, steps))
 
     def _speculate(self, steps: int, width: int) -> list[Sequence]:
-        for sequence in self.scheduler.running:  # that token is simply drawn again
-            sequence.ahead_row = None
+        for sequence in self.scheduler.running:  # those tokens are simply drawn again
+            sequence.ahead = 0
         spans = self.scheduler.schedule_decode(_passes_ahead(self.scheduler.running) + steps, width)
         self._zero_new_pages()
         sequences, rows = [span.sequence for span in spans], []

@@ -91,7 +91,7 @@ class ModelRunner(Protocol):
         """
 
     def decode(self, spans: list[Span], steps: int) -> Sampled:
-        """Samples up to `steps` tokens for each sequence. It may leave a last pass running."""
+        """Samples up to `steps` tokens for each sequence. It may leave the last passes running."""
 
     def speculate(self, spans: list[Span], steps: int, drafts: Drafts) -> list[Gain]:
         """Takes up to `steps` passes over spans of one length. It may leave the last ones running."""
