@@ -16,6 +16,7 @@ from etude.model.decoder import Decoder, ImageFeatures, Patches, patched, select
 from etude.model.kernels.glu import glu
 from etude.model.kernels.norm import add_norm, rms_norm
 from etude.model.kernels.rotary import apply_rotary, rotate
+from etude.model.kernels.skinny_gemm import are_bare, is_skinny, skinny_linear
 from etude.model.policy import Model
 from etude.model.projections import Projections, make_contiguous, stacked
 
@@ -54,9 +55,17 @@ def fused_forwards(modules: dict[str, Any], architecture: Architecture) -> Patch
     return patches
 
 
+def _weight(*modules: Any) -> Tensor:
+    return stacked([module.weight for module in modules])
+
+
 class _FusedLayer:
-    def __init__(self, layer: Any, attention: AttentionLayer, eps: float) -> None:
+    def __init__(
+        self, layer: Any, attention: AttentionLayer, activation: Activation | None, eps: float
+    ) -> None:
+        """`activation` is that of its gated MLP, if it has one."""
         self._layer = layer
+        self._activation = activation
         self._attention = attention
         self._eps = eps
         own = layer.self_attn
@@ -80,19 +89,30 @@ class _FusedLayer:
         """
         layer, attention, eps = self._layer, self._attention, self._eps
         normed, residual = add_norm(update, residual, layer.input_layernorm.weight, eps)
-        heads = self._qkv(normed).view(len(normed), -1, attention.width)
-        if getattr(layer.self_attn, "use_rope", True):
+        own, mlp, has_few_rows = layer.self_attn, layer.mlp, is_skinny(normed)
+        if has_few_rows and are_bare(own.q_proj, own.k_proj, own.v_proj):
+            heads = skinny_linear(normed, _weight(own.q_proj, own.k_proj, own.v_proj))
+        else:
+            heads = self._qkv(normed)
+        heads = heads.view(len(normed), -1, attention.width)
+        if getattr(own, "use_rope", True):
             gains = stacked([norm.weight for norm in self._head_norms]) if self._head_norms else None
             queries, keys, values = rotate(heads, angles, gains, eps, attention.key_heads)
         else:
             queries, keys, values = heads.split([attention.query_heads, *2 * [attention.key_heads]], 1)
-        mixed = mixer.attend(attention, queries, keys, values, None).flatten(1)
-        update = self._out(select_rows(mixed, rows))
+        mixed = select_rows(mixer.attend(attention, queries, keys, values, None).flatten(1), rows)
+        if has_few_rows and are_bare(own.o_proj):
+            update = skinny_linear(mixed, own.o_proj.weight, in_parts=True)
+        else:
+            update = self._out(mixed)
         normed, residual = add_norm(
             update, select_rows(residual, rows), layer.post_attention_layernorm.weight, eps
         )
+        if has_few_rows and self._activation and are_bare(mlp.gate_proj, mlp.up_proj, mlp.down_proj):
+            hidden = skinny_linear(normed, _weight(mlp.gate_proj, mlp.up_proj), self._activation)
+            return skinny_linear(hidden, mlp.down_proj.weight, in_parts=True), residual
         with patched(patches):
-            return layer.mlp(normed[None]).squeeze(0), residual
+            return mlp(normed[None]).squeeze(0), residual
 
 
 class FusedDecoder(Decoder):
@@ -100,7 +120,11 @@ class FusedDecoder(Decoder):
         super().__init__(model, architecture, uses_kernels=True)
         self._eps = self._body.config.rms_norm_eps
         layers = zip(self._body.layers, architecture.attention.values(), strict=True)
-        self._layers = [_FusedLayer(layer, attention, self._eps) for layer, attention in layers]
+        activations = {self._modules[name]: kind for name, kind in architecture.gated_mlps.items()}
+        self._layers = [
+            _FusedLayer(layer, attention, activations.get(layer.mlp), self._eps)
+            for layer, attention in layers
+        ]
         self._mlp_modules = [{id(module) for module in layer.mlp.modules()} for layer in self._body.layers]
         if sharded:  # FSDP2 gathers a layer's weights when that module is called
             for layer, fused in zip(self._body.layers, self._layers, strict=True):

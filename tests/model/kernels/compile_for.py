@@ -21,7 +21,7 @@ from etude.learner.passes import tree_pass
 from etude.learner.paths import sorted_paths
 from etude.model.architecture import AttentionLayer
 from etude.model.fused import kernel_decoder
-from etude.model.kernels import launch, paged_attention, tree_tiles
+from etude.model.kernels import launch, paged_attention, skinny_gemm, tree_tiles
 from etude.model.kernels.adam import adam_step
 from etude.model.kernels.tree_attention import TreeAttention
 from etude.model.policy import place
@@ -85,7 +85,8 @@ def run(decoder, length):
 triton.runtime.driver.set_active(AbsentGpu())
 triton.JITFunction.run = compile_only
 # Hopper has tiles and launch options of its own, which are chosen by a tensor's device.
-launch.gpu_generation = tree_tiles.gpu_generation = lambda _: int(sys.argv[1]) // 10
+for module in (launch, paged_attention, skinny_gemm, tree_tiles):
+    module.gpu_generation = lambda _: int(sys.argv[1]) // 10
 models = [
     tiny_model("qwen3", head_dim=128, num_attention_heads=16, num_key_value_heads=8),
     tiny_family("gemma4", head_dim=256, global_head_dim=512, num_attention_heads=8, num_key_value_heads=1),
@@ -109,5 +110,5 @@ TreeAttention(nodes + 1, nodes, layer, heads, nodes)(
     layer, heads.requires_grad_(), heads, heads, None
 ).sum().backward()
 plan = (indices, indices.int(), indices.int(), indices)
-paged_attention.attend(layer, heads, None, *plan, page_size=16, tile=64, splits=None, lookahead=indices)
+paged_attention.attend(layer, heads, None, *plan, page_size=16, tile=64, is_decode=False, lookahead=indices)
 print(json.dumps({"kernels": sorted(compiled.values()), "recompiled": recompiled}))

@@ -70,7 +70,7 @@ def test_unlike_tiles_in_the_interpreter(seed, prefix, window, looks_ahead, monk
         pytest.skip("the kernels run on the GPU here, not in Triton's interpreter")
     speed_up_interpreter()
     tiles = Tiles(32, 16, 4, 2), Tiles(64, 32, 4, 2), Tiles(16, 32, 4, 2)
-    monkeypatch.setattr("etude.model.kernels.tree_attention.choose_tiles", lambda _: tiles)
+    monkeypatch.setattr("etude.model.kernels.tree_attention.choose_tiles", lambda *_: tiles)
     check(random_tree(seed, 60), prefix, window, 16, "cpu", torch.float32, 1e-5, looks_ahead)
 
 
@@ -79,5 +79,5 @@ def test_unlike_tiles_in_the_interpreter(seed, prefix, window, looks_ahead, monk
 @pytest.mark.parametrize("window", [None, 700])
 @pytest.mark.parametrize("looks_ahead", [False, True])
 def test_the_tiles_of_this_gpu(width, window, looks_ahead):
-    for seed, prefix in enumerate((0, 1, 1500, 4096)):
+    for seed, prefix in enumerate((0, 1, 1500, 8200)):
         check(random_tree(seed, 1500), prefix, window, width, "cuda", torch.bfloat16, 0.01, looks_ahead)

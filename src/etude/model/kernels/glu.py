@@ -25,6 +25,12 @@ def _gate_logit(gate: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    logit, _ = _gate_logit(gate, GELU)
+    return gate * tl.sigmoid(logit) * up
+
+
+@triton.jit
 def _forward(
     gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr
 ) -> None:
@@ -34,8 +40,7 @@ def _forward(
     inside = columns < WIDTH
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
-    logit, _ = _gate_logit(gate, GELU)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(logit) * up, inside)
+    tl.store(out + row * WIDTH + columns, gated(gate, up, GELU), inside)
 
 
 @triton.jit

@@ -11,6 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+HOPPER_MULTIPROCESSORS = 132  # of an H100 or H200
+
 
 @triton.jit
 def follow_previous_kernel() -> None:

@@ -24,12 +24,16 @@ def _forward(
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     follow_previous_kernel()
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    total = tl.load(update + at, inside, 0.0) + tl.load(residual + at, inside, 0.0)
+    change = tl.load(update + at, inside, 0.0)
+    for part in tl.static_range(1, PARTS):
+        change += tl.load(update + part * tl.num_programs(0) * WIDTH + at, inside, 0.0)
+    total = change.to(summed.dtype.element_ty) + tl.load(residual + at, inside, 0.0)
     tl.store(summed + at, total, inside)
     x = total.to(tl.float32)
     unit = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
@@ -71,12 +75,11 @@ class _AddNorm(torch.autograd.Function):
     def forward(
         ctx: Any, update: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        rows, width = update.shape
-        normed, summed = torch.empty_like(update), torch.empty_like(update)
+        (rows, width), parts = residual.shape, len(update) if update.ndim == 3 else 1
+        normed, summed = torch.empty_like(residual), torch.empty_like(residual)
         ctx.constants = (eps, width, 1 << (width - 1).bit_length())
-        _forward[(rows,)](
-            update, residual, weight, normed, summed, *ctx.constants, num_warps=8, **early_launch(update)
-        )
+        tensors = (update, residual, weight, normed, summed)
+        _forward[(rows,)](*tensors, *ctx.constants, parts, num_warps=8, **early_launch(update))
         ctx.save_for_backward(summed, weight)
         return normed, summed
 
@@ -92,7 +95,10 @@ class _AddNorm(torch.autograd.Function):
 
 
 def add_norm(update: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Returns the norm of `update + residual`, and that sum."""
+    """Returns the norm of `update + residual`, and that sum.
+
+    With no gradient, `update` may be parts to add up, along a first dimension.
+    """
     normed, summed = _AddNorm.apply(update, residual, weight, eps)
     return normed, summed
 

@@ -4,6 +4,8 @@ The cache is reached through a table of addresses, so that CUDA graphs stay vali
 borrows its memory and it comes back somewhere else.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -11,9 +13,21 @@ from torch import Tensor
 
 from etude.model.architecture import AttentionLayer
 from etude.model.kernels import softmax
-from etude.model.kernels.launch import early_launch, follow_previous_kernel
+from etude.model.kernels.launch import (
+    HOPPER_MULTIPROCESSORS,
+    early_launch,
+    follow_previous_kernel,
+    gpu_generation,
+)
 
 MAX_SPLITS = 16
+
+
+class _Launch(NamedTuple):
+    splits: int  # the programs that share each tile's pages, which fills a GPU from a few tokens
+    keys: int
+    warps: int
+    stages: int
 
 
 @triton.jit
@@ -176,6 +190,23 @@ def largest_tile(layer: AttentionLayer) -> int:
     return max(1, rows * layer.key_heads // layer.query_heads)
 
 
+def _choose_launch(queries: Tensor, rows: int, programs: int, is_decode: bool) -> _Launch:
+    """For `programs` before any split, each of which holds `rows` of queries."""
+    width = queries.shape[2]
+    keys, warps = max(16, min(64, 8192 // width)), min(8, max(2, rows // 16) * max(1, width // 128))
+    is_tuned = gpu_generation(queries.device) == 9 and queries.itemsize == 2 and width <= 128
+    # Finding a page takes stages of its own. With five, its keys load while those before are in use.
+    if is_tuned and width == 128 and not is_decode:
+        return _Launch(1, 32, warps, 5)
+    if not is_decode:
+        return _Launch(1, keys, warps, 2 if width > 128 else 3)
+    if is_tuned:
+        if programs > HOPPER_MULTIPROCESSORS:
+            return _Launch(1, keys, warps, 5)
+        return _Launch(min(MAX_SPLITS, HOPPER_MULTIPROCESSORS // programs), 128, 4, 5)
+    return _Launch(min(MAX_SPLITS, triton.cdiv(256, programs)), keys, warps, 2 if width > 128 else 5)
+
+
 def attend(
     layer: AttentionLayer,
     queries: Tensor,
@@ -187,40 +218,26 @@ def attend(
     *,
     page_size: int,
     tile: int,
-    splits: int | None,
+    is_decode: bool,
     lookahead: Tensor | None = None,
 ) -> Tensor:
-    """With `splits`, that many programs share each tile's pages, which fills a GPU from a few tokens.
-
-    `lookahead` is how many later tokens each one sees, as within some models' images.
-    """
+    """`lookahead` is how many later tokens each one sees, as within some models' images."""
     tokens, heads, width = queries.shape
     queries, kv_heads = softmax.with_packed_heads(queries), layer.key_heads
-    group = heads // kv_heads
+    group, tiles = heads // kv_heads, triton.cdiv(tokens, tile)
     rows = max(16, 1 << (tile * group - 1).bit_length())
+    splits, keys, warps, stages = _choose_launch(queries, rows, kv_heads * tiles, is_decode)
     out = queries.new_empty(tokens, heads, width)
     parts, log_masses = out, None
-    if splits and splits > 1:
+    if splits > 1:
         parts = queries.new_empty(tokens, heads, splits, width, dtype=torch.float32)
         log_masses = queries.new_empty(tokens, heads, splits, dtype=torch.float32)
-    _attend[(kv_heads, -(-tokens // tile), splits or 1)](
+    _attend[(kv_heads, tiles, splits)](
         *(queries, positions, lookahead, offsets, entries, addresses, sinks, parts, log_masses),
         *(layer.cache_index, tokens, queries.stride(0), layer.scale),
-        *(
-            kv_heads,
-            group,
-            width,
-            page_size,
-            tile,
-            rows,
-            max(16, min(64, 8192 // width)),
-            layer.window,
-            layer.softcap,
-            not splits,
-        ),
-        num_warps=min(8, max(2, rows // 16) * max(1, width // 128)),
-        # Finding a page takes stages of its own. With five, its keys load while those before are in use.
-        num_stages=2 if width > 128 else 5 if splits else 3,
+        *(kv_heads, group, width, page_size, tile, rows, keys, layer.window, layer.softcap, not is_decode),
+        num_warps=warps,
+        num_stages=stages,
         **early_launch(out),
     )
     if log_masses is not None:

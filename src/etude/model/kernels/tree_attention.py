@@ -313,7 +313,7 @@ class TreeAttention:
         lookahead: NDArray[np.int64] | None = None,
     ) -> None:
         """The arrays describe the keys. The last of those are the tokens of the queries, `like`."""
-        self.tiles = choose_tiles(like)
+        self.tiles = choose_tiles(like, float(positions[-len(like) :].mean()))
         self._device = like.device
         ends, positions = np.pad(subtree_end, (0, PADDING)), np.pad(positions, (0, PADDING), "edge")
         ahead = np.zeros_like(ends) if lookahead is None else np.pad(lookahead, (0, PADDING))

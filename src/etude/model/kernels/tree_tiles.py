@@ -15,6 +15,7 @@ Ints = NDArray[np.int64]
 
 PADDING = 128  # after the last node, so that any tile can be read whole. Every tile's sides divide it
 _FEWEST_BLOCKS_IN_A_PART = 4
+_DEEP = 8192  # where queries see more keys than this on average, larger tiles are faster
 
 
 class Tiles(NamedTuple):
@@ -43,11 +44,12 @@ class TreeLayout(NamedTuple):
     window: int | None
 
 
-def choose_tiles(queries: Tensor) -> tuple[Tiles, Tiles, Tiles]:
+def choose_tiles(queries: Tensor, mean_depth: float) -> tuple[Tiles, Tiles, Tiles]:
     """For the forward pass, the queries' gradient, and the keys' and values' gradient."""
     width = queries.shape[2]
     if gpu_generation(queries.device) == 9 and queries.itemsize == 2 and width == 128:
-        return Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 4), Tiles(64, 64, 4, 2)
+        forward = Tiles(128, 64, 8, 5) if mean_depth > _DEEP else Tiles(64, 64, 4, 3)
+        return forward, Tiles(128, 64, 8, 5), Tiles(64, 64, 4, 2)
     # Wider heads take fewer tokens at a time, to fit in registers and in any card's shared memory.
     side = max(16, min(64, 8192 // width))
     return Tiles(side, side, 4, 3), Tiles(side, side, 4, 2), Tiles(side, side, 4, 2)
