@@ -24,16 +24,21 @@ _PREFILLS_AT_ONCE = 4  # new requests and cancellations wait for them
 _TOKENS_REHEARSED = 16  # of each reply
 
 
+def cache_room(device: torch.device, free: int, longest_call_bytes: int) -> int:
+    """The most bytes that the cache may take."""
+    if device.type == "cuda":
+        return max(free // 4, int(0.85 * free) - _GPU_WORKSPACE_BYTES)
+    return min(free // 4, max(_CPU_CACHE_BYTES, 2 * longest_call_bytes))
+
+
 def choose_limits(decoder: Decoder, max_context: int) -> SchedulerLimits:
     """Sizes the cache from free memory. The learner uses the same memory, at other times."""
     model = decoder.model
-    free = free_memory(model.device)
+    room = cache_room(model.device, free_memory(model.device), max_context * bytes_per_token(decoder))
     if model.device.type == "cuda":
-        room = max(free // 4, int(0.85 * free) - _GPU_WORKSPACE_BYTES)
         page_size, sequences, prefill_tokens = 16, 512, 8192
     else:
         # Small pages leave less of a prompt to compute again for each member of a group.
-        room = min(free // 4, max(_CPU_CACHE_BYTES, 2 * max_context * bytes_per_token(decoder)))
         page_size, sequences, prefill_tokens = 4, 128, 1024
     state_slots = 0
     if state_bytes := bytes_per_state(decoder):  # a third or more of the slots are left for snapshots
