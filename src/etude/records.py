@@ -234,3 +234,4 @@ class ModelInfo:
     reason: str = ""  # why it takes that path
     trained: str = ""  # which of its weights are trained
     why_no_speculation: str = ""
+    memory_plan: str = ""  # in words

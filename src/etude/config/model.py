@@ -40,6 +40,8 @@ class ModelSettings(Section):
     """The adapter is scaled by this over its rank. Default: twice the rank."""
     lora_targets: list[Annotated[str, Field(min_length=1)]] | None = Field(None, min_length=1)
     """Layers to adapt, such as `q_proj` or `experts`. Default: the text model's linear layers and experts."""
+    quantization: Literal["4bit"] | None = None
+    """`4bit` holds the frozen weights under LoRA [in 4 bits](models.md#4-bit-weights)."""
 
     @property
     def lora(self) -> tuple[int, float] | None:

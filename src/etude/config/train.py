@@ -41,6 +41,8 @@ class TrainSettings(AlgorithmSettings):
     """The latest checkpoints to keep whole. The best one's weights are kept too."""
     micro_batch_tokens: int | None = Field(None, ge=1)
     """Most tokens in one pass. The fast path learns a longer call in pieces. Default: by free memory."""
+    optimizer_state: Literal["auto", "device", "host"] = "auto"
+    """Where the optimiser's state lives. `auto` follows the [memory plan](models.md#memory)."""
     max_logprob_gap: float = Field(0.1, gt=0)
     """The run stops if the sampler's and the learner's log-probabilities differ by more, on average."""
 
