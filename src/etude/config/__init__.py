@@ -69,6 +69,15 @@ class Config(Section):
                 f"the agent runs in a sandbox with no network, and so cannot reach the service "
                 f"{self.agent_services[0].name!r}; set workspace.network = true"
             )
+        if self.model.quantization and not self.model.lora_rank:
+            raise ValueError(
+                "4-bit weights cannot be trained; set model.lora_rank, or remove model.quantization"
+            )
+        if self.model.quantization and self.sampler.engine != "embedded":
+            raise ValueError(
+                f"{self.sampler.engine} would not sample from the learner's 4-bit weights; remove "
+                "model.quantization, or remove [sampler] to use the embedded one"
+            )
         if self.sampling.speculate is True and self.sampler.engine != "embedded":
             raise ValueError(
                 f"sampling.speculate is true, but Etude cannot speculate on {self.sampler.engine}; "

@@ -29,6 +29,7 @@ async def serve_model(model: ModelSettings, listening: socket.socket, key: str, 
         revision=model.revision,
         trust_remote_code=model.trust_remote_code,
         image_kwargs=model.image_kwargs,
+        quantization=model.quantization,
     )
     workers = WorkerGroup([LocalPlacement().place_rank(0)])
     gateway = None

@@ -19,6 +19,7 @@ WEIGHTS_FILE = "model.safetensors"
 OPTIMIZER_FILE = "optimizer.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"  # with LoRA, in place of the weights
 ADAPTER_CONFIG_FILE = "adapter_config.json"
+QUANTIZATION_FILE = "quantization.json"  # beside an adapter that was trained on 4-bit weights
 SHARDED_WEIGHTS = "weights"  # with several ranks, these folders take the place of the two kinds of file
 SHARDED_OPTIMIZER = "optimizer"
 PROGRESS_FILE = "progress.json"

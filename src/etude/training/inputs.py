@@ -101,6 +101,8 @@ class Inputs:
         if targets := config.model.lora_targets:
             listed = ", ".join(sorted(set(targets)))
             identity["model.lora_targets"] = Fingerprint(name=listed, fingerprint=listed)
+        if bits := config.model.quantization:
+            identity["model.quantization"] = Fingerprint(name=bits, fingerprint=bits)
         if config.model.chat_template:
             template = [config.model.read_chat_template()]
             identity["model.chat_template"] = fingerprint_rows(config.model.chat_template, template)

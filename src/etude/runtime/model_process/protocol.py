@@ -47,6 +47,7 @@ class LoadRequest:
     speculate: bool | str = "auto"
     teacher_path: str | None = None
     image_kwargs: dict[str, Any] = field(default_factory=dict)
+    quantization: str | None = None
 
     def image_processor(self) -> ImageProcessor:
         """The gateway and each model process have one, and they must agree."""
@@ -74,6 +75,7 @@ class LoadRequest:
             speculate=config.sampling.speculate,
             teacher_path=config.teacher.path if config.teacher else None,
             image_kwargs=model.image_kwargs,
+            quantization=model.quantization,
         )
 
 

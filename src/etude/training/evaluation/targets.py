@@ -35,6 +35,7 @@ class EvalTarget:
     endpoint: str | None = None
     revision: str = "main"
     hold: Hold | None = None  # keeps a live run from pruning the checkpoint
+    quantization: str | None = None  # a checkpoint has its own
 
     async def run(self, runtime: Runtime, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Starts the runtime with this model, and then does the work."""
@@ -56,6 +57,7 @@ class EvalTarget:
                 trust_remote_code=settings.trust_remote_code,
                 speculate=runtime.config.sampling.speculate,
                 image_kwargs=settings.image_kwargs,
+                quantization=self.quantization,
             )
         )
         return await runtime.supervise(work())
@@ -96,8 +98,9 @@ def checkpoint_target(hold: Hold) -> EvalTarget:
 
 def untrained_target(config: Config) -> EvalTarget:
     require_model_folder(config.model.path)
-    model = config.model
-    return EvalTarget(f"untrained {model.path}", model.path, TrainState(config.seed), revision=model.revision)
+    model, state = config.model, TrainState(config.seed)
+    name = f"untrained {model.path}"
+    return EvalTarget(name, model.path, state, revision=model.revision, quantization=model.quantization)
 
 
 def model_target(model: str) -> EvalTarget:
