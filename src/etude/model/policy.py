@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from etude.model.pinned import pinned_zeros
+
 # transformers' models are reached through attributes that differ by architecture.
 Model = Any
 
@@ -18,6 +20,8 @@ class Policy:
     model: Model
     masters: dict[str, Tensor]
     root: torch.nn.Module | None = None  # a sharded model runs only inside a call of this
+    # Adam's state is in host memory. So are the masters, unless FSDP2 gathers the weights from them.
+    state_on_host: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -32,16 +36,22 @@ class Policy:
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
 
 
-def place(model: Model, device: torch.device, dtype: torch.dtype, trainable: bool) -> Policy:
+def place(
+    model: Model, device: torch.device, dtype: torch.dtype, trainable: bool, state_on_host: bool = False
+) -> Policy:
     """Casts only the parameters: buffers, such as rotary frequencies, keep their precision."""
     masters = {}
     for name, parameter in model.named_parameters():
+        if state_on_host and trainable and parameter.requires_grad:
+            masters[name] = pinned_zeros(parameter.shape, device).copy_(parameter.data)
+            parameter.data = parameter.data.to(device).to(dtype).contiguous()
+            continue
         stored = parameter.data.to(device)
         parameter.data = stored.to(dtype)
         if trainable and parameter.requires_grad:
             masters[name] = parameter if dtype == torch.float32 else stored.float()
     # Dropout stays off in training too, or the learner would not see the distribution that was sampled.
-    return Policy(model.to(device).eval(), masters)
+    return Policy(model.to(device).eval(), masters, state_on_host=state_on_host)
 
 
 def towers(model: Model) -> list[str]:
