@@ -8,6 +8,7 @@ from torch.nn.functional import grouped_mm, pad
 from torch.overrides import TorchFunctionMode
 
 from etude.model.architecture import ExpertLayer, Mixer
+from etude.model.four_bit import FourBitWeight
 from etude.model.lora import ADAPTER
 
 _ALIGNMENT = 8  # of a grouped product's rows, in elements
@@ -47,7 +48,10 @@ def forward(module: Any, use_kernels: bool, hidden_states: Tensor, chosen: Tenso
 
     def project(rows: Tensor, name: str) -> Tensor:
         weight = getattr(module, name)
-        out = grouped_mm(rows, weight if module.is_transposed else weight.mT, offs=ends)
+        if isinstance(weight, FourBitWeight):
+            out = weight.grouped_mm(rows, ends, module.is_transposed)
+        else:
+            out = grouped_mm(rows, weight if module.is_transposed else weight.mT, offs=ends)
         if (adapter := adapters.get(name)) and (scale := adapter.scaling[ADAPTER]):
             down, up = _low_rank_factors(adapter, len(weight))
             out = out.add(grouped_mm(grouped_mm(rows, down, offs=ends), up, offs=ends), alpha=scale)

@@ -1,7 +1,9 @@
 """Loads a model from a hub name or a folder: a plain model, an adapter, or a checkpoint of several ranks."""
 
+import contextlib
 import copy
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file
 
 from etude.errors import ConfigError, EtudeError, explain_untrusted_code
-from etude.model import lora, quantized
+from etude.model import four_bit, lora, quantized
 from etude.model.hub_layout import PROCESSOR_FILES, HubLayout, read_beside_shards
 from etude.model.policy import Model, towers
 from etude.model.tensor_files import find_weights, read_into, read_shards, stored_names
@@ -53,10 +55,30 @@ def load_model(
     text_only: bool = False,
 ) -> Model:
     """An adapter is merged into its base. Without `merge`, a checkpoint's stays apart, as it was trained.
+    One that was trained on 4-bit weights is merged into their values. If it stays apart, the caller must
+    quantize the model: see `runs_in_four_bits`.
 
     A model with towers loads in its own class. `text_only` takes its `...ForCausalLM` class, if it has one.
     """
     return _load(_Source(path, revision, trust_remote_code, text_only), dtype, merge)
+
+
+def empty_model(
+    path: str, *, revision: str = "main", trust_remote_code: bool = False, text_only: bool = False
+) -> Model:
+    """What `load_model` would give, on the meta device and with no adapter. It reads only configs."""
+    source = _Source(path, revision, trust_remote_code, text_only)
+    while (Path(source.path) / ADAPTER_CONFIG_FILE).is_file():
+        with _explained(source):
+            source = _base_of(source)
+    with _explained(source):
+        config, _ = _read_config(source)
+        return _empty(source, _auto_class(config, source.text_only), config)
+
+
+def runs_in_four_bits(path: str) -> bool:
+    """Whether it is a checkpoint whose adapter, unless it is merged, belongs on 4-bit weights."""
+    return four_bit.is_marked(Path(path)) and (Path(path) / PROGRESS_FILE).is_file()
 
 
 def is_text_only(folder: Path) -> bool:
@@ -67,10 +89,16 @@ def is_text_only(folder: Path) -> bool:
 
 
 def _load(source: _Source, dtype: torch.dtype | str, merge: bool = True) -> Model:
-    try:
+    with _explained(source):
         if (Path(source.path) / ADAPTER_CONFIG_FILE).is_file():
             return _load_adapted(source, dtype, merge)
         return _load_whole(source, dtype)
+
+
+@contextlib.contextmanager
+def _explained(source: _Source) -> Iterator[None]:
+    try:
+        yield
     except EtudeError:
         raise
     except Exception as error:
@@ -81,7 +109,8 @@ def _load(source: _Source, dtype: torch.dtype | str, merge: bool = True) -> Mode
         ) from error
 
 
-def _load_whole(source: _Source, dtype: torch.dtype | str) -> Model:
+def _read_config(source: _Source) -> tuple[Any, dict[str, Any] | None]:
+    """And, apart from it, how the files are quantized."""
     path = source.path
     if source.find(ADAPTER_CONFIG_FILE):  # transformers would apply it, without merging it
         raise ConfigError(
@@ -89,7 +118,12 @@ def _load_whole(source: _Source, dtype: torch.dtype | str) -> Model:
             "and set model.path to that folder."
         )
     config = transformers.AutoConfig.from_pretrained(path, **source.options)
-    quantization = quantized.take_quantization(config, path)
+    return config, quantized.take_quantization(config, path)
+
+
+def _load_whole(source: _Source, dtype: torch.dtype | str) -> Model:
+    path = source.path
+    config, quantization = _read_config(source)
     auto = _auto_class(config, source.text_only)
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     if (shards := Path(path) / SHARDED_WEIGHTS).is_dir():
@@ -157,12 +191,16 @@ def _require_plain(stored: dict[str, Tensor], path: str) -> None:
             raise quantized.refusal(path, f"to {str(tensor.dtype).removeprefix('torch.')} in {name}")
 
 
+def _empty(source: _Source, auto: Any, config: Any) -> Model:
+    code = {"code_revision": source.revision} if config._auto_class else {}
+    with torch.device("meta"):
+        return auto.from_config(config, trust_remote_code=source.trust_remote_code, **code)
+
+
 def _from_tensors(
     source: _Source, auto: Any, config: Any, tensors: dict[str, Tensor], options: dict[str, Any]
 ) -> Any:
-    code = {"code_revision": source.revision} if config._auto_class else {}
-    with torch.device("meta"):  # only for its class, since the auto classes take no tensors
-        empty = auto.from_config(config, trust_remote_code=source.trust_remote_code, **code)
+    empty = _empty(source, auto, config)  # only for its class, since the auto classes take no tensors
     generation = empty.generation_config
     if file := source.find("generation_config.json"):
         generation = transformers.GenerationConfig.from_pretrained(file.parent)
@@ -171,10 +209,8 @@ def _from_tensors(
     )
 
 
-def _load_adapted(source: _Source, dtype: torch.dtype | str, merge: bool) -> Model:
-    import peft
-
-    folder = Path(source.path)
+def _base_of(adapter: _Source) -> _Source:
+    folder = Path(adapter.path)
     settings = json.loads((folder / ADAPTER_CONFIG_FILE).read_text(encoding="utf-8"))
     path = settings["base_model_name_or_path"]
     if Path(path).is_absolute() and not Path(path).exists():
@@ -182,17 +218,26 @@ def _load_adapted(source: _Source, dtype: torch.dtype | str, merge: bool) -> Mod
             f"The adapter in {folder} belongs to {path}, which is gone. "
             f"Correct base_model_name_or_path in its {ADAPTER_CONFIG_FILE}."
         )
-    base = replace(
-        source, path=path, revision=settings.get("revision") or "main", text_only=is_text_only(folder)
+    return replace(
+        adapter, path=path, revision=settings.get("revision") or "main", text_only=is_text_only(folder)
     )
-    if not (folder / PROGRESS_FILE).is_file():
-        return _merged(peft.PeftModel.from_pretrained(_load(base, torch.float32), folder))
+
+
+def _load_adapted(source: _Source, dtype: torch.dtype | str, merge: bool) -> Model:
+    peft, folder, base = lora.import_peft(), Path(source.path), _base_of(source)
+    is_checkpoint = (folder / PROGRESS_FILE).is_file()
+    merge = merge or not is_checkpoint
+    plain = _load(base, torch.float32 if merge else dtype)
+    if merge and four_bit.is_marked(folder):
+        four_bit.round_weights(plain)
+    if not is_checkpoint:
+        return _merged(peft.PeftModel.from_pretrained(plain, folder))
     config = lora.read_config(folder)
     config.base_model_name_or_path = None  # or peft warns where the base was itself an adapter
     targets = copy.copy(config.target_modules)
-    adapted = peft.get_peft_model(_load(base, torch.float32 if merge else dtype), config)
+    adapted = peft.get_peft_model(plain, config)
     model = adapted.get_base_model()
-    config.base_model_name_or_path, config.target_modules = path, targets
+    config.base_model_name_or_path, config.target_modules = base.path, targets
     weights = {lora.stored_name(name): p.data for name, p in model.named_parameters() if "lora_" in name}
     read_into(weights, find_weights(folder))
     return _merged(adapted) if merge else model

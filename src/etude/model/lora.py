@@ -2,6 +2,10 @@
 
 import contextlib
 import copy
+import functools
+import importlib.util
+import logging
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,29 +16,47 @@ from etude.model.policy import Model
 ADAPTER = "default"
 
 
+@functools.cache
+def bitsandbytes() -> Any:
+    """None if it is not installed. If it is, peft imports it too, so this must come first.
+
+    On some CPUs, importing it would download a kernel from the hub, or log that it cannot. Etude has no use
+    for that kernel.
+    """
+    if not importlib.util.find_spec("bitsandbytes"):
+        return None
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    downloader, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if downloader:
+            sys.modules["kernels"] = downloader
+
+
+def import_peft() -> Any:
+    bitsandbytes()
+    return importlib.import_module("peft")
+
+
 def add_adapter(
     model: Model, base: str, rank: int, alpha: float, targets: Sequence[str] | None = None
 ) -> None:
     """By default on the text model's linear layers and experts. The other weights are frozen."""
-    import peft
-
     names = choose_targets(model, targets)
-    inject(model, peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, **names), base)  # type: ignore[arg-type]
+    inject(model, import_peft().LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, **names), base)
 
 
 def inject(model: Model, config: Any, base: str) -> None:
-    import peft
-
     targets = copy.copy(config.target_modules)
-    peft.inject_adapter_in_model(config, model, ADAPTER)
+    import_peft().inject_adapter_in_model(config, model, ADAPTER)
     config.target_modules = targets  # peft shortens a long list to names that it may then read otherwise
     config.base_model_name_or_path = base
 
 
 def read_config(folder: Path) -> Any:
-    import peft
-
-    return peft.LoraConfig.from_pretrained(str(folder))
+    return import_peft().LoraConfig.from_pretrained(str(folder))
 
 
 def adapter_config(model: Model) -> Any:

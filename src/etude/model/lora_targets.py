@@ -16,8 +16,37 @@ _ROUTERS = {"gate", "router", "shared_expert_gate"}
 def choose_targets(model: Model, wanted: Sequence[str] | None) -> dict[str, Any]:
     """Arguments for `peft.LoraConfig`. Each of `wanted` is the end of a layer's name, or "experts"."""
     tower_names = towers(model)
-    prefixes = tuple(f"{name}." for name in tower_names)
-    modules = {name: m for name, m in model.named_modules() if not f"{name}.".startswith(prefixes)}
+    modules, linear, experts = _text_layers(model)
+    chosen = set(target_names(model, wanted))
+    # In a mixture, peft would take a bare "up_proj" to mean the experts too, and double their rank.
+    shortest = 2 if experts else 1
+    others = {end for name in {*modules, *experts} - chosen for end in _endings(name)}
+
+    def shorten(names: list[str]) -> list[str]:
+        unique = ([e for e in _endings(name)[shortest - 1 :] if e not in others] or [name] for name in names)
+        return sorted({ends[0] for name, ends in zip(names, unique, strict=True) if name in chosen})
+
+    names = {"target_modules": shorten(linear), "target_parameters": shorten(experts) or None}
+    excluded = f"({'|'.join(map(re.escape, tower_names))})(\\..*)?" if tower_names else None
+    return names | {"exclude_modules": excluded}
+
+
+def target_names(model: Model, wanted: Sequence[str] | None = None) -> list[str]:
+    """The whole names of linear layers and of experts' stacked weights."""
+    modules, linear, experts = _text_layers(model)
+    if wanted is None:
+        return [name for name in linear + experts if not _ROUTERS.intersection(name.split("."))]
+    return list(dict.fromkeys(n for target in wanted for n in _matches(target, linear, experts, modules)))
+
+
+def _text_layers(model: Model) -> tuple[dict[str, Any], list[str], list[str]]:
+    """Its modules, and the names of its linear layers and experts' weights, leaving out any adapter's."""
+    prefixes = tuple(f"{name}." for name in towers(model))
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if not f"{name}.".startswith(prefixes) and ".lora_" not in name
+    }
     linear = [
         name
         for name, module in modules.items()
@@ -30,21 +59,14 @@ def choose_targets(model: Model, wanted: Sequence[str] | None) -> dict[str, Any]
         for weight, parameter in module.named_parameters(recurse=False)
         if parameter.ndim == 3
     ]
-    if wanted is None:
-        chosen = {name for name in linear + experts if not _ROUTERS.intersection(name.split("."))}
-    else:
-        chosen = {name for target in wanted for name in _matches(target, linear, experts, modules)}
-    # In a mixture, peft would take a bare "up_proj" to mean the experts too, and double their rank.
-    shortest = 2 if experts else 1
-    others = {end for name in {*modules, *experts} - chosen for end in _endings(name)}
+    return modules, linear, experts
 
-    def shorten(names: list[str]) -> list[str]:
-        unique = ([e for e in _endings(name)[shortest - 1 :] if e not in others] or [name] for name in names)
-        return sorted({ends[0] for name, ends in zip(names, unique, strict=True) if name in chosen})
 
-    names = {"target_modules": shorten(linear), "target_parameters": shorten(experts) or None}
-    excluded = f"({'|'.join(map(re.escape, tower_names))})(\\..*)?" if tower_names else None
-    return names | {"exclude_modules": excluded}
+def weight_of(model: Model, target: str) -> tuple[str, str]:
+    """The name of the module that holds a target's weight, and that weight's name in it."""
+    owner, _, last = target.rpartition(".")
+    is_stack = isinstance(getattr(model.get_submodule(owner), last), torch.Tensor)
+    return (owner, last) if is_stack else (target, "weight")
 
 
 def _endings(name: str) -> list[str]:

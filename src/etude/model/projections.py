@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from etude.model.four_bit import FourBitLinear, FourBitWeight
 from etude.model.lora import ADAPTER, is_adapted
 
 # The attribute of a 16-bit weight on a GPU that holds its float32 gradient, summed over a step's passes.
@@ -51,6 +52,13 @@ def stacked(parts: Sequence[Tensor]) -> Tensor:
     return _Alias.apply(*parts) if _are_contiguous(parts) else torch.cat(list(parts))
 
 
+def _stack_quantized(parts: Sequence[FourBitWeight]) -> FourBitWeight:
+    codes, scales = [part.codes for part in parts], [part.scales for part in parts]
+    make_contiguous(codes)
+    make_contiguous(scales)
+    return FourBitWeight(stacked(codes), stacked(scales))
+
+
 class _AccumulatingLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, total: Tensor) -> Tensor:
@@ -90,7 +98,11 @@ class Projections:
         self._adapted = modules if is_adapted(modules[0]) else ()
         self._bases = [module.base_layer for module in modules] if self._adapted else modules
         self._has_bias = self._bases[0].bias is not None
-        make_contiguous([base.weight for base in self._bases])
+        self._quantized = None
+        if isinstance(self._bases[0], FourBitLinear):  # frozen, so FSDP2 leaves them alone
+            self._quantized = _stack_quantized([base.quantized for base in self._bases])
+        else:
+            make_contiguous([base.weight for base in self._bases])
         if self._has_bias:
             make_contiguous([base.bias for base in self._bases])
         if self._adapted:
@@ -100,11 +112,17 @@ class Projections:
         if self._is_mixed:
             return torch.cat([module(rows) for module in self._modules], 1)
         bias = stacked([base.bias for base in self._bases]) if self._has_bias else None
-        weights = [base.weight for base in self._bases]
-        if self._has_bias or (out := accumulating_linear(rows, weights)) is None:
-            out = linear(rows, stacked(weights), bias)
+        out = self._base_product(rows, bias)
         if self._adapted and (scale := self._adapted[0].scaling[ADAPTER]):
             low = linear(rows, stacked([module.lora_A[ADAPTER].weight for module in self._adapted]))
             ups = [module.lora_B[ADAPTER].weight for module in self._adapted]
             out.addmm_(low, (torch.block_diag(*ups) if len(ups) > 1 else ups[0]).T, alpha=scale)
+        return out
+
+    def _base_product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        if self._quantized is not None:
+            return self._quantized.linear(rows, bias)
+        weights = [base.weight for base in self._bases]
+        if self._has_bias or (out := accumulating_linear(rows, weights)) is None:
+            out = linear(rows, stacked(weights), bias)
         return out

@@ -1,5 +1,6 @@
 """Says in words which of a model's weights are trained."""
 
+from etude.model.four_bit import quantized_weights
 from etude.model.lora import adapter_config, is_adapted
 from etude.model.policy import Model, towers
 
@@ -8,7 +9,10 @@ def describe_trained(model: Model) -> str:
     """Completes "Training ..."."""
     count = _rounded(sum(p.numel() for p in model.parameters() if p.requires_grad))
     if adapter := adapter_config(model):
-        return f"a LoRA adapter of rank {adapter.r} ({count} weights) on {_listed(_adapted_layers(model))}"
+        layers = _listed(_adapted_layers(model))
+        quantized = sum(weight.shape.numel() for weight in quantized_weights(model))
+        base = f", over {_rounded(quantized)} weights in 4 bits" if quantized else ""
+        return f"a LoRA adapter of rank {adapter.r} ({count} weights) on {layers}{base}"
     if not towers(model):
         return f"all {count} weights"
     kinds = [kind for kind in ("vision", "audio") if getattr(model.config, f"{kind}_config", None)]

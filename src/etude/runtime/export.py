@@ -1,6 +1,7 @@
 """Writes a checkpoint as a model or an adapter folder, and proves that it reads back the same."""
 
 import functools
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 _NOT_COPIED = (
     *(layout.WEIGHTS_FILE, layout.ADAPTER_FILE, layout.ADAPTER_CONFIG_FILE, layout.SHARDED_WEIGHTS),
-    *(layout.OPTIMIZER_FILE, layout.SHARDED_OPTIMIZER, layout.PROGRESS_FILE),
+    *(layout.OPTIMIZER_FILE, layout.SHARDED_OPTIMIZER, layout.PROGRESS_FILE, layout.QUANTIZATION_FILE),
 )
 _TOLERANCE = 1e-4  # relative to the largest logit: merging an adapter changes the order of sums
 
@@ -51,17 +52,31 @@ def export_checkpoint(
         ) from error
 
 
+def describe_base(checkpoint: Checkpoint, as_adapter: bool) -> str:
+    """What an adapter that was trained on 4-bit weights is merged into, or belongs on. Otherwise nothing."""
+    if not (checkpoint.folder / layout.QUANTIZATION_FILE).is_file():
+        return ""
+    settings = json.loads((checkpoint.folder / layout.ADAPTER_CONFIG_FILE).read_text(encoding="utf-8"))
+    weights = f"the 4-bit weights of {settings['base_model_name_or_path']}"
+    if as_adapter:
+        return f"The adapter belongs on {weights}: bitsandbytes' NF4, without double quantization."
+    return f"The adapter is merged into {weights}, dequantized, and not into the original ones."
+
+
 def _write_and_verify(source: Path, draft: Path, as_adapter: bool, trusted: bool, dtype: str) -> float:
     import torch
     import transformers
 
-    from etude.model.files import load_model
+    from etude.model.files import load_model, runs_in_four_bits
+    from etude.model.four_bit import quantize
     from etude.model.lora import adapter_config
     from etude.runtime.model_process.snapshot import Snapshot
 
     transformers.logging.disable_progress_bar()
     load = functools.partial(load_model, dtype=torch.float32, trust_remote_code=trusted)
     model = load(str(source), merge=False)
+    if runs_in_four_bits(str(source)):  # so that the export is compared with the model that was trained
+        quantize(model, model.device)
     shutil.copytree(source, draft, ignore=shutil.ignore_patterns(*_NOT_COPIED))
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(draft, trust_remote_code=trusted)

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from etude.learner.learner import Learner
-from etude.model import lora
+from etude.model import four_bit, lora
 from etude.model.hub_layout import write_configs
 from etude.model.policy import Model
 from etude.model.tensor_files import find_weights, read_into, stored_names
@@ -171,5 +171,7 @@ class Snapshot:
     def _write_configs(self, folder: Path) -> None:
         if adapter := lora.adapter_config(self.model):
             adapter.save_pretrained(folder)
+            if four_bit.quantized_weights(self.model):
+                four_bit.mark_adapter(folder)
         else:
             write_configs(self.model, next(iter(self.weights.values())).dtype, folder)
