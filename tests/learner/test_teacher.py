@@ -201,7 +201,6 @@ def test_a_teacher_that_does_not_load_or_fit_is_named(model_dir, tmp_path, monke
         load(model_dir, tmp_path)
     with pytest.raises(ConfigError, match=r"reads 64 tokens.*Set model\.max_context to 64 or less"):
         load(model_dir, save_tiny_model(tmp_path, max_position_embeddings=64))
-    free = iter([2**30, -1])
-    monkeypatch.setattr(loading, "free_memory", lambda _: next(free))
-    with pytest.raises(RunError, match=r"The teacher .* cannot be used. Running this model needs"):
-        load(model_dir, tmp_path, max_context=64)
+    monkeypatch.setattr(loading, "free_memory", lambda _: 2**23)
+    with pytest.raises(RunError, match=r"(?s)teacher 8\.\d MiB.*teacher\.url in place of teacher\.path"):
+        load(model_dir, save_tiny_model(tmp_path, intermediate_size=5500))

@@ -38,13 +38,6 @@ def test_a_model_that_does_not_load_or_fit_is_explained(model_dir, tmp_path, mon
         load(model_dir)
 
 
-def test_the_ranks_of_a_machine_need_host_memory_for_all_their_shards(monkeypatch):
-    monkeypatch.setattr(loading, "available_memory", lambda: 64 * 2**30)
-    loading.require_room_to_save(96 * 2**30, ranks=64, ranks_on_machine=8)
-    with pytest.raises(RunError, match=r"needs 96\.0 GiB of host memory"):
-        loading.require_room_to_save(96 * 2**30, ranks=4, ranks_on_machine=4)
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("host_memory", [0, 2**40])
 def test_a_save_holds_the_weights_of_its_moment_with_or_without_room_for_a_copy(

@@ -19,8 +19,10 @@ def test_a_sound_project_passes_and_nothing_is_stored(project):
     done = etude("check", project.config, f'services=[{{name = "env", command = {COMMAND}}}]')
     assert done.returncode == 0, done.stderr
     sound = ("data", "model", "services", "episodes", "rewards", "log-probability gap", "memory", "disk")
+    sound += ("memory plan",)
     assert verdicts(done) == dict.fromkeys(sound, "ok") | {"prompts": "warning"}
     assert "Raise sampling.max_tokens" in done.stdout
+    assert "is held (weights 0.4 MiB, gradients 0.4 MiB, optimiser 0.8 MiB)" in done.stdout
     assert "tool calls as Hermes JSON, the fallback" in done.stdout
     assert [path.name for path in project.run.path.iterdir()] == ["logs"]
 

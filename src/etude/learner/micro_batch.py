@@ -13,6 +13,7 @@ from etude.learner.packing import pack_trees
 from etude.learner.paths import sorted_paths
 from etude.model.decoder import Decoder
 from etude.model.device import free_memory
+from etude.model.four_bit import quantized_weights
 from etude.model.policy import Model, last_logits_only
 
 # Past these sizes a pass is no faster for each token.
@@ -60,20 +61,51 @@ def choose_micro_batch_limits(
     head = model.get_output_embeddings().weight
     # The kernels keep logits in the model's type. PyTorch makes float32 copies of them.
     logit_bytes = len(head) * (2 if decoder and decoder.uses_kernels else 4)
-    logits = min(_LOGITS_BYTES[model.device.type], free // 16)
-    copies = 6 if decoder and decoder.architecture.logit_softcap else 3
-    reserved = copies * logits + (2 * head.nbytes if head.requires_grad else 0)
-    if sharded and head.requires_grad:  # gathered and stacked weights, and the head's float32 gradient
-        reserved += sum(parameter.nbytes for parameter in model.parameters()) + 4 * head.nbytes
-    kept = max(1, int(0.85 * (free - reserved)) // token_bytes)
+    overhead = pass_overhead(
+        model.device,
+        free,
+        trained_head=head.requires_grad * head.nbytes,
+        gathered=sharded * sum(parameter.nbytes for parameter in model.parameters()),
+        dequantized=max((w.shape.numel() for w in quantized_weights(model)), default=0) * head.itemsize,
+        has_softcap=bool(decoder and decoder.architecture.logit_softcap),
+    )
+    kept = max(1, tokens_that_fit(free - overhead, token_bytes))
     return MicroBatchLimits(
         tokens or min(kept, _ENOUGH_TOKENS[model.device.type]),
         kept,
-        max(_FEWEST_LOGIT_ROWS, logits // logit_bytes),
+        max(_FEWEST_LOGIT_ROWS, _logits_bytes(model.device, free) // logit_bytes),
         0.0 if decoder else _PLAIN_BYTES_PER_LOGIT * len(head) / token_bytes,
-        tokens or 2 * _ENOUGH_TOKENS[model.device.type],
+        largest_pass(model.device, tokens),
         _prefix_bytes(decoder) / token_bytes if decoder else 0.0,
     )
+
+
+def pass_overhead(
+    device: torch.device,
+    free: int,
+    trained_head: int,
+    gathered: int,
+    dequantized: int,
+    has_softcap: bool = False,
+) -> int:
+    """The bytes of a pass that do not grow with its tokens. `dequantized` is the largest such weight."""
+    overhead = (6 if has_softcap else 3) * _logits_bytes(device, free) + 2 * trained_head + 2 * dequantized
+    if gathered and trained_head:  # gathered and stacked weights, and the head's float32 gradient
+        overhead += gathered + 4 * trained_head
+    return overhead
+
+
+def tokens_that_fit(room: int, token_bytes: int) -> int:
+    return max(0, int(0.85 * room) // token_bytes)
+
+
+def largest_pass(device: torch.device, tokens: int | None) -> int:
+    """However much memory is free. `tokens` is the user's limit."""
+    return tokens or 2 * _ENOUGH_TOKENS[device.type]
+
+
+def _logits_bytes(device: torch.device, free: int) -> int:
+    return min(_LOGITS_BYTES[device.type], free // 16)
 
 
 def _prefix_bytes(decoder: Decoder) -> int:

@@ -82,6 +82,7 @@ async def _findings(
     info = runtime.workers.info
     formats = runtime.tokenizer.template.describe()
     yield Finding("model", "ok", f"{info.path}: {info.reason}. Training {info.trained}. It writes {formats}")
+    yield Finding("memory plan", "ok", info.memory_plan)
     why_not = "the servers sample" if runtime.remote_sampler else info.why_no_speculation
     if config.sampling.speculate and why_not:
         yield Finding("speculation", "ok", f"off, because {why_not}")
