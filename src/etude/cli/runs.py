@@ -38,12 +38,14 @@ def export(
 ) -> None:
     """Write a model folder that plain transformers loads."""
     from etude.cli.sql.exports import export_options
-    from etude.runtime.export import export_checkpoint
+    from etude.runtime.export import describe_base, export_checkpoint
     from etude.store.run_folder import RunFolder
 
     hold = RunFolder.open(run_dir).hold_checkpoint(checkpoint)
     found = hold.checkpoint
     rounding = export_checkpoint(found, out_dir.resolve(), adapter, trust_remote_code, dtype.value)
+    if base := describe_base(found, adapter):
+        say(base)
     hold.release()
     export_options(run_dir, out_dir)
     but = "" if dtype == DtypeName.FLOAT32 else f", but for rounding, which moved one by up to {rounding:.2g}"

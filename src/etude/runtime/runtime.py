@@ -168,6 +168,7 @@ class Runtime:
         logger.info("Running %s on %s (%s): %s.", path, where, info.path, info.reason)
         if info.trained:
             logger.info("Training %s.", info.trained)
+            logger.info("Memory plan: %s.", info.memory_plan)
         for warning in info.warnings:
             logger.warning(warning)
         if teacher := self.remote_teacher:
