@@ -23,7 +23,6 @@ NAMES = (
     "workspace",
     "startup",
     "memory",
-    "lora",
     "distill",
     "scaling",
     "soak",
@@ -36,6 +35,7 @@ def main():
     parser.add_argument("name", choices=NAMES)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--family", choices=FAMILIES, default="qwen3", help="the model's shape, on a GPU")
+    parser.add_argument("--case", action="append", default=[], help="only this case, for memory")
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
     parser.add_argument("--steps", type=int, help="steps to time, after the warm-up")
     parser.add_argument("--no-peer", action="store_true", help="time Etude alone")
