@@ -16,12 +16,21 @@ QWEN3_1_7B = {
     "max_position_embeddings": 131072,  # the real model needs YaRN past 40,960, which costs nothing
     "tie_word_embeddings": True,
 }
+# Wider models start from smaller weights, so that their logits, and the rounding in them, are no larger.
+_QWEN3_4B = QWEN3_1_7B | {
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "initializer_range": 0.018,
+}
 _QWEN3_8B = QWEN3_1_7B | {
     "hidden_size": 4096,
     "intermediate_size": 12288,
     "num_hidden_layers": 36,
     "num_attention_heads": 32,
     "tie_word_embeddings": False,
+    "initializer_range": 0.014,
 }
 _SMALL = QWEN3_1_7B | {
     "vocab_size": 49152,
@@ -92,6 +101,8 @@ _LFM2_1_2B = {
 # Each is a model type and its settings. LFM2 takes the plain path.
 FAMILIES = {
     "qwen3": ("qwen3", QWEN3_1_7B),
+    "qwen3-4b": ("qwen3", _QWEN3_4B),
+    "qwen3-8b": ("qwen3", _QWEN3_8B),
     "qwen3.5": (
         "qwen3_5",
         {"text_config": _QWEN3_5_2B, "vision_config": _UNUSED_TOWER, "tie_word_embeddings": True},
@@ -116,7 +127,7 @@ def model_for(arguments, small=False):
 def larger_model_for(arguments):
     """A teacher for the `small` model: for a GPU a random one of Qwen3-8B's shape."""
     if arguments.device == "cuda":
-        return _written(arguments, "qwen3-8b", ("qwen3", _QWEN3_8B))
+        return _written(arguments, "qwen3-8b", FAMILIES["qwen3-8b"])
     return model_for(arguments)
 
 
