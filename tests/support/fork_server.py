@@ -135,16 +135,17 @@ def answer(client):
 def preload():
     gc.disable()
     sys.modules["sklearn"] = None
-    import peft  # noqa: F401
     import torch.distributed.checkpoint.state_dict
     import torch.distributed.fsdp  # noqa: F401
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     import etude.cli.main
+    import etude.model.lora
     import etude.runtime.model_process.server
-    import etude.training.run  # noqa: F401
+    import etude.training.run
 
+    etude.model.lora.import_peft()
     get_checkpoint_conversion_mapping("llama")  # the first call builds every model's
     gc.freeze()  # or a child's collections would copy every page
     gc.enable()
