@@ -69,7 +69,9 @@ def _time_case(arguments, case):
         pool.submit(__import__, "torch")
         config, overrides = qwen_preset(argparse.Namespace(**vars(arguments) | {"family": case.family}))
     with _only_free(case.gib):
-        result = time_steps(config, overrides | case.changes, "cuda", arguments.steps or 2, warm_up=1)
+        result = time_steps(
+            config, overrides | case.changes, arguments.device, arguments.steps or 2, warm_up=1
+        )
     return {"cap_gib": case.gib} | result | _plan_figures(config.parent)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import multiprocessing
 from unittest import mock
 
 import pytest
@@ -57,7 +58,10 @@ def test_streamed_steps_equal_the_devices(device, dtype, use_kernels, monkeypatc
         for name, master in policy.masters.items() if device == "cuda" or not use_kernels else ():
             # The interpreter does not round to the nearest.
             assert torch.equal(model.get_parameter(name), master.to(device, dtype)), name
-        return {name: tensor.detach().cpu() for name, tensor in state.items()}
+        result = {name: tensor.detach().cpu().clone() for name, tensor in state.items()}
+        optimizer.reset()
+        assert not any(tensor.any() for tensor in optimizer.state.values())
+        return result
 
     streamed, expected = train(True), train(False)
     for name, tensor in expected.items():  # a GPU may compile a chunk's kernel apart, and round otherwise
@@ -67,7 +71,7 @@ def test_streamed_steps_equal_the_devices(device, dtype, use_kernels, monkeypatc
 def load(folder, device, on_host, checkpoint=None, group=None):
     """A CPU's own plan never uses the host."""
     request = LoadRequest(str(folder), device, 128, True, checkpoint=checkpoint, train=PPO)
-    with mock.patch.object(loading, "plan_memory", lambda work: MemoryPlan(work, on_host)):
+    with mock.patch.object(loading, "plan_memory", lambda setup: MemoryPlan(setup, on_host)):
         return loading.load_parts(request, lambda: None, group)
 
 
@@ -128,8 +132,9 @@ def run_rank(port, rank, size, model_dir, folder, device):
 def test_shards_resume_with_the_state_on_either_side(device, size, model_dir, tmp_path):
     store = open_store("127.0.0.1")
     script = f"import runpy; runpy.run_path({__file__!r})['run_rank'](*arguments)"
+    context = _CONTEXT if device == "cpu" else multiprocessing.get_context("spawn")  # CUDA survives no fork
     ranks = [
-        _CONTEXT.Process(
+        context.Process(
             target=exec, args=(script, {"arguments": (store.port, rank, size, model_dir, tmp_path, device)})
         )
         for rank in range(size)

@@ -112,7 +112,7 @@ def test_weights_quantized_in_parts_are_what_the_library_makes_of_the_whole(devi
 def test_a_gpu_samples_from_graphs_and_never_holds_the_16_bit_model(family, tmp_path):
     shape = {"num_hidden_layers": 4, "hidden_size": 512, "head_dim": 64, "initializer_range": 0.02}
     shape |= {"intermediate_size": 4096} if family == "smollm3" else {"moe_intermediate_size": 640}
-    folder = str(save_tiny_family(tmp_path, family, **shape))
+    folder = str(save_tiny_family(tmp_path, family, tie_word_embeddings=False, **shape))
     model, before = load_model(folder, torch.bfloat16), torch.cuda.memory_allocated()
     whole = 2 * model.num_parameters()
     torch.cuda.reset_peak_memory_stats()
@@ -127,7 +127,7 @@ def test_a_gpu_samples_from_graphs_and_never_holds_the_16_bit_model(family, tmp_
     for count in (2, 80):  # the library has a kernel for few rows, and dequantizes for many
         replies = run_requests(parts.sampler, [SampleRequest([5, 6, 7], 12, 1.0, n) for n in range(count)])
         gaps = [plain_logprobs(reference, [5, 6, 7], r.ids) - torch.tensor(r.logprobs) for r in replies[:4]]
-        assert torch.cat(gaps).abs().mean() < 0.05
+        assert torch.cat(gaps).abs().mean() < 0.02
 
 
 def test_a_run_resumes_on_two_ranks_and_is_evaluated_and_exported_on_the_same_weights(tmp_path):

@@ -20,7 +20,7 @@ from etude.model.lora import add_adapter
 from etude.model.sizes import ModelSizes
 from etude.model.tracing import trace
 from etude.runtime.model_process import loading
-from etude.runtime.model_process.memory_plan import Workload, plan_memory
+from etude.runtime.model_process.memory_plan import RankSetup, plan_memory
 from etude.runtime.model_process.protocol import LoadRequest
 from etude.sampler.embedded.cache import bytes_per_token
 
@@ -54,11 +54,11 @@ def on_a_gpu(tmp_path_factory):
     def sizes(name):
         return ModelSizes.of(empty_model(write_config(tmp_path_factory.mktemp("config"), name)))
 
-    def workload(name, gib, host_gib=128, **fields):
+    def setup(name, gib, host_gib=128, **fields):
         device = torch.device("cuda", 0)
-        return Workload(sizes(name), device, torch.bfloat16, int(gib * GIB), host_gib * GIB, 4096, **fields)
+        return RankSetup(sizes(name), device, torch.bfloat16, int(gib * GIB), host_gib * GIB, 4096, **fields)
 
-    return workload
+    return setup
 
 
 @pytest.mark.parametrize(
@@ -105,10 +105,10 @@ def test_a_model_that_cannot_fit_is_told_the_least_changes_that_would(on_a_gpu, 
 
 
 def test_the_ranks_of_a_machine_need_host_memory_for_all_their_shards(on_a_gpu):
-    work = on_a_gpu("8B", 78.5, host_gib=64, optimizer_state="device", sharded=True)
-    plan_memory(dataclasses.replace(work, ranks=64, ranks_on_machine=8))
+    setup = on_a_gpu("8B", 78.5, host_gib=64, optimizer_state="device", sharded=True)
+    plan_memory(dataclasses.replace(setup, ranks=64, ranks_on_machine=8))
     with pytest.raises(RunError, match=r"needs 91\.5 GiB of host memory"):
-        plan_memory(dataclasses.replace(work, ranks=4, ranks_on_machine=4))
+        plan_memory(dataclasses.replace(setup, ranks=4, ranks_on_machine=4))
 
 
 def test_the_refusal_comes_before_any_weight_is_looked_for(tmp_path, monkeypatch):

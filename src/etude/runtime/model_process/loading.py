@@ -26,7 +26,7 @@ from etude.model.trained import describe_trained
 from etude.processes.machine import available_memory
 from etude.records import ModelInfo
 from etude.rollout.worker.loading import load_function
-from etude.runtime.model_process.memory_plan import MemoryPlan, Workload, plan_memory
+from etude.runtime.model_process.memory_plan import MemoryPlan, RankSetup, plan_memory
 from etude.runtime.model_process.protocol import LoadRequest
 from etude.runtime.model_process.snapshot import Snapshot
 from etude.runtime.model_process.trial import ModelPath, add_image_encoder, choose_path
@@ -77,7 +77,7 @@ class _Loader:
             "trust_remote_code": request.trust_remote_code,
             "text_only": bool(request.checkpoint and is_text_only(request.checkpoint)),
         }
-        self._plan = plan_memory(self._workload())
+        self._plan = plan_memory(self._setup())
 
     def load(self) -> Parts:
         request = self._request
@@ -88,7 +88,7 @@ class _Loader:
 
             twin = shallow_copy(model)
         policy = self._place(model, request.trainable and not self._sharded)
-        context = self._plan.work.context
+        context = self._plan.setup.context
         warnings = fix_rope_scaling(model, context)
         path = choose_path(model, try_kernels=self._dtype == torch.bfloat16, speculate=request.speculate)
         if request.speculate is True and path.why_no_speculation:
@@ -132,7 +132,7 @@ class _Loader:
         parts.refresh_sampler()
         return parts
 
-    def _workload(self) -> Workload:
+    def _setup(self) -> RankSetup:
         request, group = self._request, self._context.process_group
         sizes = ModelSizes.of(empty_model(self._path, **self._source), request.lora_targets)
         is_quantized = bool(request.quantization) or (not request.trainable and runs_in_four_bits(self._path))
@@ -153,7 +153,7 @@ class _Loader:
         free, host_free = (
             -int(group.max(-own)) for own in (free_memory(self._device) // sharing, available_memory())
         )
-        return Workload(
+        return RankSetup(
             sizes,
             self._device,
             self._dtype,
@@ -202,7 +202,7 @@ class _Loader:
             else:
                 lora.add_adapter(model, request.path, *request.lora, request.lora_targets)
             lora.adapter_config(model).revision = None if request.revision == "main" else request.revision
-        if self._plan.work.four_bit:
+        if self._plan.setup.four_bit:
             four_bit.quantize(model, self._device)
         return model
 
@@ -266,7 +266,7 @@ class _Loader:
 
     def _prepare(self, model: Model, like: Decoder | None, sharded: bool = False) -> Decoder | None:
         """Makes a further copy of the model run as the one that took the trial."""
-        fix_rope_scaling(model, self._plan.work.context)
+        fix_rope_scaling(model, self._plan.setup.context)
         return like and like.like(model, sharded)
 
     def _context_length(self, limit: int | None) -> int:

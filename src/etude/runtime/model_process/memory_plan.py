@@ -25,7 +25,7 @@ _MOST_SUGGESTIONS = 4
 
 
 @dataclass(frozen=True)
-class Workload:
+class RankSetup:
     """What one rank is asked to hold, and the bytes that are free for it."""
 
     model: ModelSizes
@@ -51,44 +51,44 @@ class Workload:
 class MemoryPlan:
     """In bytes. The cache and a pass's activations take turns in what `held` leaves of the device."""
 
-    work: Workload
+    setup: RankSetup
     state_on_host: bool
 
     @property
     def held(self) -> dict[str, int]:
         """For the whole run."""
-        work, width = self.work, self.work.dtype.itemsize
+        setup, width = self.setup, self.setup.dtype.itemsize
         held = {
             "weights": self._frozen + self._trained * width,
-            "gradients": 4 * self._trained // work.ranks,
+            "gradients": 4 * self._trained // setup.ranks,
             "optimiser": self._optimizer(self._trained),
         }
-        if work.has_kl and not work.lora_rank:
-            held["KL reference"] = work.model.weights * width
-        if work.has_critic:
-            trained, unused_head = self._critic_trained, 0 if work.model.has_tied_head else work.model.head
-            frozen = self._frozen - (unused_head * width if work.lora_rank else 0)
-            working = 0 if work.sharded else trained * width
-            held["critic"] = frozen + working + 4 * trained // work.ranks + self._optimizer(trained)
-        if work.teacher:
-            held["teacher"] = work.teacher.weights * width
+        if setup.has_kl and not setup.lora_rank:
+            held["KL reference"] = setup.model.weights * width
+        if setup.has_critic:
+            trained, unused_head = self._critic_trained, 0 if setup.model.has_tied_head else setup.model.head
+            frozen = self._frozen - (unused_head * width if setup.lora_rank else 0)
+            working = 0 if setup.sharded else trained * width
+            held["critic"] = frozen + working + 4 * trained // setup.ranks + self._optimizer(trained)
+        if setup.teacher:
+            held["teacher"] = setup.teacher.weights * width
         return {name: size for name, size in held.items() if size}
 
     @property
     def host_state(self) -> int:
         """Of this rank. A sharded master stays on the device, where FSDP2 gathers from it in every pass."""
-        each = 8 if self.work.sharded else 12
-        return self.state_on_host * each * (self._trained + self._critic_trained) // self.work.ranks
+        each = 8 if self.setup.sharded else 12
+        return self.state_on_host * each * (self._trained + self._critic_trained) // self.setup.ranks
 
     @property
     def host_needed(self) -> int:
         """By all the machine's ranks. A save copies the shards, or one device's optimiser, to the host."""
-        work = self.work
-        if work.device.type == "cpu":  # the model is read in float32, and then quantized
-            return work.ranks_on_machine * 4 * work.model.weights * work.four_bit
-        each = 12 if work.sharded else 0 if self.state_on_host else 8
-        to_save = each * (self._trained + self._critic_trained) // work.ranks
-        return work.ranks_on_machine * (self.host_state + to_save)
+        setup = self.setup
+        if setup.device.type == "cpu":  # the model is read in float32, and then quantized
+            return setup.ranks_on_machine * 4 * setup.model.weights * setup.four_bit
+        each = 12 if setup.sharded else 0 if self.state_on_host else 8
+        to_save = each * (self._trained + self._critic_trained) // setup.ranks
+        return setup.ranks_on_machine * (self.host_state + to_save)
 
     @property
     def tokens_kept(self) -> int:
@@ -97,49 +97,50 @@ class MemoryPlan:
 
     @property
     def pass_tokens(self) -> int:
-        return min(self.tokens_kept, largest_pass(self.work.device, self.work.micro_batch_tokens))
+        return min(self.tokens_kept, largest_pass(self.setup.device, self.setup.micro_batch_tokens))
 
     @property
     def cache_tokens(self) -> int:
         each = self._cached_token_bytes
-        return cache_room(self.work.device, self._left, self.work.context * each) // each
+        return cache_room(self.setup.device, self._left, self.setup.context * each) // each
 
     @property
     def peak(self) -> int:
         """With a full cache or the largest pass. Both are sized by what is left, so it is a budget."""
-        learning = self._pass_overhead + self.pass_tokens * self._token_bytes if self.work.trains else 0
+        learning = self._pass_overhead + self.pass_tokens * self._token_bytes if self.setup.trains else 0
         return sum(self.held.values()) + max(learning, self.cache_tokens * self._cached_token_bytes)
 
     @property
     def fits_device(self) -> bool:
         return self.cache_tokens >= _FEWEST_TOKENS and (
-            not self.work.trains or self.tokens_kept >= _FEWEST_TOKENS
+            not self.setup.trains or self.tokens_kept >= _FEWEST_TOKENS
         )
 
     @property
     def fits(self) -> bool:
-        return self.fits_device and self.host_needed <= self.work.host_free
+        return self.fits_device and self.host_needed <= self.setup.host_free
 
     def describe(self) -> str:
-        work = self.work
-        text = f"{_size(sum(self.held.values()))} of {_size(work.free)} is held ({self._listed()})"
+        setup = self.setup
+        text = f"{_size(sum(self.held.values()))} of {_size(setup.free)} is held ({self._listed()})"
         if self.state_on_host:
             text += f", with {_size(self.host_state)} of the optimiser's state in host memory"
         text += f". The rest holds a cache of {self.cache_tokens:,} tokens"
-        if work.trains:
+        if setup.trains:
             text += f", or a pass of {self.pass_tokens:,} tokens"
         return f"{text}, for a peak of up to {_size(self.peak)}"
 
     def describe_shortage(self) -> str:
-        work, doing = self.work, "Training" if self.work.trains else "Running"
+        setup, doing = self.setup, "Training" if self.setup.trains else "Running"
         if self.fits_device:
             return (
                 f"{doing} this model needs {_size(self.host_needed)} of host memory, but "
-                f"{_size(work.host_free)} is free."
+                f"{_size(setup.host_free)} is free."
             )
+        even = ", even with the optimiser on the host" if self.state_on_host else ""
         return (
             f"{doing} this model needs {_size(sum(self.held.values()))} ({self._listed()}) and room to "
-            f"work, but {_size(work.free)} is free on {work.device}."
+            f"work{even}, but {_size(setup.free)} is free on {setup.device}."
         )
 
     def _listed(self) -> str:
@@ -147,59 +148,59 @@ class MemoryPlan:
 
     @property
     def _trained(self) -> int:
-        work = self.work
-        return work.trains * (work.lora_rank * work.model.adapter or work.model.text_weights)
+        setup = self.setup
+        return setup.trains * (setup.lora_rank * setup.model.adapter or setup.model.text_weights)
 
     @property
     def _critic_trained(self) -> int:
         """Its head has one row."""
-        work = self.work
-        unused_head = 0 if work.lora_rank or work.model.has_tied_head else work.model.head
-        return work.has_critic * (self._trained - unused_head)
+        setup = self.setup
+        unused_head = 0 if setup.lora_rank or setup.model.has_tied_head else setup.model.head
+        return setup.has_critic * (self._trained - unused_head)
 
     @property
     def _frozen(self) -> int:
-        work = self.work
-        count = work.model.weights - (0 if work.lora_rank else self._trained)
-        packed = work.four_bit * work.model.quantizable
-        return (count - packed) * work.dtype.itemsize + int(packed * BYTES_PER_WEIGHT)
+        setup = self.setup
+        count = setup.model.weights - (0 if setup.lora_rank else self._trained)
+        packed = setup.four_bit * setup.model.quantizable
+        return (count - packed) * setup.dtype.itemsize + int(packed * BYTES_PER_WEIGHT)
 
     def _optimizer(self, trained: int) -> int:
         """On the device. An unsharded float32 weight is its own master."""
-        work = self.work
-        has_master = work.sharded or (work.dtype != torch.float32 and not self.state_on_host)
-        return (4 * has_master + 8 * (not self.state_on_host)) * trained // work.ranks
+        setup = self.setup
+        has_master = setup.sharded or (setup.dtype != torch.float32 and not self.state_on_host)
+        return (4 * has_master + 8 * (not self.state_on_host)) * trained // setup.ranks
 
     @property
     def _left(self) -> int:
-        libraries = _CUDA_LIBRARIES if self.work.device.type == "cuda" else 0
-        return max(0, self.work.free - libraries - sum(self.held.values()))
+        libraries = _CUDA_LIBRARIES if self.setup.device.type == "cuda" else 0
+        return max(0, self.setup.free - libraries - sum(self.held.values()))
 
     @property
     def _token_bytes(self) -> int:
-        return max(1, self.work.model.activations * self.work.dtype.itemsize)
+        return max(1, self.setup.model.activations * self.setup.dtype.itemsize)
 
     @property
     def _cached_token_bytes(self) -> int:
-        return max(1, self.work.model.keys_values * self.work.dtype.itemsize)
+        return max(1, self.setup.model.keys_values * self.setup.dtype.itemsize)
 
     @property
     def _pass_overhead(self) -> int:
-        work, width = self.work, self.work.dtype.itemsize
+        setup, width = self.setup, self.setup.dtype.itemsize
         return pass_overhead(
-            work.device,
+            setup.device,
             self._left,
-            trained_head=0 if work.lora_rank else work.model.head * width,
-            gathered=work.sharded * work.model.weights * width,
-            dequantized=work.four_bit * work.model.largest_quantizable * width,
+            trained_head=0 if setup.lora_rank else setup.model.head * width,
+            gathered=setup.sharded * setup.model.weights * width,
+            dequantized=setup.four_bit * setup.model.largest_quantizable * width,
         )
 
 
-def plan_memory(work: Workload) -> MemoryPlan:
+def plan_memory(setup: RankSetup) -> MemoryPlan:
     """Raises if it does not fit, and names the settings that would."""
-    if (plan := _best_plan(work)).fits:
+    if (plan := _best_plan(setup)).fits:
         return plan
-    options = [" and ".join(settings) for settings in itertools.islice(_remedies(work), _MOST_SUGGESTIONS)]
+    options = [" and ".join(settings) for settings in itertools.islice(_remedies(setup), _MOST_SUGGESTIONS)]
     advice = "Free some memory, or use a smaller model."
     if options:
         lines = "".join(f"\n  {option}" for option in options)
@@ -207,26 +208,26 @@ def plan_memory(work: Workload) -> MemoryPlan:
     raise RunError(f"{plan.describe_shortage()} {advice}")
 
 
-def _best_plan(work: Workload) -> MemoryPlan:
-    on_device, on_host = MemoryPlan(work, False), MemoryPlan(work, True)
-    if work.device.type == "cpu" or not work.trains or work.optimizer_state == "device":
+def _best_plan(setup: RankSetup) -> MemoryPlan:
+    on_device, on_host = MemoryPlan(setup, False), MemoryPlan(setup, True)
+    if setup.device.type == "cpu" or not setup.trains or setup.optimizer_state == "device":
         return on_device
-    if work.optimizer_state == "host" or not on_device.fits_device:
+    if setup.optimizer_state == "host" or not on_device.fits_device:
         return on_host
-    wanted = min(_EFFICIENT_TOKENS, work.micro_batch_tokens or _EFFICIENT_TOKENS)
+    wanted = min(_EFFICIENT_TOKENS, setup.micro_batch_tokens or _EFFICIENT_TOKENS)
     gains = on_device.tokens_kept < min(wanted, on_host.tokens_kept / _WORTHWHILE_GAIN)
     return on_host if gains and on_host.fits else on_device
 
 
-def _remedies(work: Workload) -> Iterator[list[str]]:
+def _remedies(setup: RankSetup) -> Iterator[list[str]]:
     """Each set of changes that fits and has none to spare, the smallest first."""
-    changes, found = _changes(work), list[set[str]]()
+    changes, found = _changes(setup), list[set[str]]()
     for count in range(1, len(changes) + 1):
         for names in itertools.combinations(changes, count):
             if any(earlier <= set(names) for earlier in found):
                 continue
             for choice in itertools.product(*(changes[name].items() for name in names)):
-                changed = replace(work, **{key: new for _, fields in choice for key, new in fields.items()})
+                changed = replace(setup, **{key: new for _, fields in choice for key, new in fields.items()})
                 can_train = changed.lora_rank or not (changed.four_bit and changed.trains)
                 if can_train and _best_plan(changed).fits:
                     found.append(set(names))
@@ -234,17 +235,17 @@ def _remedies(work: Workload) -> Iterator[list[str]]:
                     break
 
 
-def _changes(work: Workload) -> dict[str, dict[str, dict[str, Any]]]:
-    """For each thing that may change, the settings to try in order, with what each does to the workload."""
+def _changes(setup: RankSetup) -> dict[str, dict[str, dict[str, Any]]]:
+    """For each thing that may change, the settings to try in order, with what each does to the setup."""
     changes: dict[str, dict[str, dict[str, Any]]] = {}
-    if work.optimizer_state != "auto":
+    if setup.optimizer_state != "auto":
         changes["state"] = {'train.optimizer_state = "auto"': {"optimizer_state": "auto"}}
-    if work.trains and not 0 < work.lora_rank <= _SUGGESTED_RANK:
+    if setup.trains and not 0 < setup.lora_rank <= _SUGGESTED_RANK:
         changes["lora"] = {f"model.lora_rank = {_SUGGESTED_RANK}": {"lora_rank": _SUGGESTED_RANK}}
-    if not work.four_bit:
-        where = "" if work.trains else ", with `etude infer`"
+    if not setup.four_bit:
+        where = "" if setup.trains else ", with `etude infer`"
         changes["bits"] = {f'model.quantization = "4bit"{where}': {"four_bit": True}}
-    if work.trains and work.device.type == "cuda":
+    if setup.trains and setup.device.type == "cuda":
         changes["devices"] = {
             f"cluster.devices = {ranks}": {
                 "sharded": True,
@@ -252,13 +253,13 @@ def _changes(work: Workload) -> dict[str, dict[str, dict[str, Any]]]:
                 "ranks_on_machine": min(ranks, _DEVICES_ON_A_MACHINE),
             }
             for ranks in _SUGGESTED_DEVICES
-            if ranks > work.ranks
+            if ranks > setup.ranks
         }
-    if work.has_kl:
+    if setup.has_kl:
         changes["kl"] = {"train.kl_coef = 0": {"has_kl": False}}
-    if work.has_critic:
+    if setup.has_critic:
         changes["critic"] = {"a train.algorithm with no critic": {"has_critic": False}}
-    if work.teacher:
+    if setup.teacher:
         changes["teacher"] = {"teacher.url in place of teacher.path": {"teacher": None}}
     return changes
 
