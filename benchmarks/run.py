@@ -42,6 +42,7 @@ def main():
     parser.add_argument(
         "--peer", action="append", default=[], metavar="KEY=JSON", help="change a peer's setting"
     )
+    parser.add_argument("--async-peer", action="store_true", help="AsyncGRPOTrainer, for step and long")
     parser.add_argument("--spider", type=Path, help="Spider's folder, for the benchmarks that use it")
     parser.add_argument("--model", default=SMOL, help="a real model, for speculation")
     parser.add_argument("--warm-start", type=int, default=0, help="supervised steps first, for speculation")

@@ -1,4 +1,4 @@
-"""The benchmarks' models. None ever draws its end token, so every reply has the full length."""
+"""The benchmarks' models. They hardly ever draw their end token, so replies have the full length."""
 
 import concurrent.futures
 import multiprocessing

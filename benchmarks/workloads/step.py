@@ -7,6 +7,7 @@ from workloads.floor import device_rates, floor_s
 from workloads.models import in_own_process, model_for
 from workloads.prompts import exact_prompts
 from workloads.training import time_steps, write_project
+from workloads.trl_async_peer import time_async_trl
 from workloads.trl_peer import time_trl
 
 
@@ -57,11 +58,12 @@ def time_etude(arguments, shape, config, steps, warm_up=2, changes=None):
 
 
 def compare(arguments, shape, steps, peer_settings, warm_up=2):
-    config, prompts = project(arguments, shape, steps=steps + 3)
+    config, prompts = project(arguments, shape, steps=steps + 8)  # an asynchronous peer samples ahead
     result = device_rates(arguments) | time_etude(arguments, shape, config, steps, warm_up)
     if not arguments.no_peer:
         work = (model_for(arguments), prompts, shape, arguments.device, steps, warm_up)
-        result |= in_own_process(time_trl, *work, peer_settings | arguments.peer, arguments.scratch)
+        peer, settings = (time_async_trl, {}) if arguments.async_peer else (time_trl, peer_settings)
+        result |= in_own_process(peer, *work, settings | arguments.peer, arguments.scratch)
     return result
 
 
