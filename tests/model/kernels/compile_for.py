@@ -1,4 +1,4 @@
-"""Compiles every kernel for a GPU that need not be here, and prints each one's shared memory as JSON.
+"""Compiles kernels for a GPU that need not be here, and prints each one's shared memory as JSON.
 
 Usage: python compile_for.py CAPABILITY
 """
@@ -87,28 +87,52 @@ triton.JITFunction.run = compile_only
 # Hopper has tiles and launch options of its own, which are chosen by a tensor's device.
 for module in (launch, paged_attention, skinny_gemm, tree_tiles):
     module.gpu_generation = lambda _: int(sys.argv[1]) // 10
-models = [
-    tiny_model("qwen3", head_dim=128, num_attention_heads=16, num_key_value_heads=8),
-    tiny_family("gemma4", head_dim=256, global_head_dim=512, num_attention_heads=8, num_key_value_heads=1),
-    tiny_family("qwen3_5", linear_key_head_dim=128, linear_value_head_dim=128),
-]
-wide = torch.zeros(64)
-adam_step([(wide, wide, wide, wide, wide.bfloat16())], torch.optim.AdamW([wide]).param_groups[0], 1, 1.0)
-recompiled = 0
-for model in models:
-    place(model, torch.device("cpu"), torch.bfloat16, trainable=True)
-    decoder = kernel_decoder(model, trace(model))
-    run(decoder, 18)
-    first = len(compiled)
-    for length in (1, 15, 32, 131):
-        run(decoder, length)
-    recompiled += len(compiled) - first
-# The variants for images whose tokens see later ones, at Gemma's head width.
-layer, heads = AttentionLayer(0, 2, 2, 256, 1.0, 512, None, False, 0), torch.zeros(4, 2, 256).bfloat16()
-nodes, indices = np.arange(4), torch.zeros(4, dtype=torch.int64)
-TreeAttention(nodes + 1, nodes, layer, heads, nodes)(
-    layer, heads.requires_grad_(), heads, heads, None
-).sum().backward()
-plan = (indices, indices.int(), indices.int(), indices)
-paged_attention.attend(layer, heads, None, *plan, page_size=16, tile=64, is_decode=False, lookahead=indices)
+
+
+def compile_models():
+    """Returns the number of kernels that were compiled again for another length."""
+    models = [
+        tiny_model("qwen3", head_dim=128, num_attention_heads=16, num_key_value_heads=8),
+        tiny_family(
+            "gemma4", head_dim=256, global_head_dim=512, num_attention_heads=8, num_key_value_heads=1
+        ),
+        tiny_family("qwen3_5", linear_key_head_dim=128, linear_value_head_dim=128),
+    ]
+    wide = torch.zeros(64)
+    adam_step([(wide, wide, wide, wide, wide.bfloat16())], torch.optim.AdamW([wide]).param_groups[0], 1, 1.0)
+    recompiled = 0
+    for model in models:
+        place(model, torch.device("cpu"), torch.bfloat16, trainable=True)
+        decoder = kernel_decoder(model, trace(model))
+        run(decoder, 18)
+        first = len(compiled)
+        for length in (1, 15, 32, 131):
+            run(decoder, length)
+        recompiled += len(compiled) - first
+    return recompiled
+
+
+def compile_attention(width, keys, is_decode):
+    """The largest variants: with a window, and for images whose tokens see later ones."""
+    layer = AttentionLayer(0, 2, 2, width, 1.0, 512, None, False, 0)
+    heads, nodes, indices = torch.zeros(keys, 2, width).bfloat16(), np.arange(keys), torch.zeros(4).long()
+    queries = heads[:4].clone().requires_grad_()
+    TreeAttention(nodes + 1, nodes, layer, queries, nodes % 4)(
+        layer, queries, heads, heads, None
+    ).sum().backward()
+    plan = (indices, indices.int(), indices.int(), indices)
+    paged_attention.attend(
+        layer, queries, None, *plan, page_size=16, tile=64, is_decode=is_decode, lookahead=indices
+    )
+
+
+if sys.argv[1] == "90":  # only what differs there
+    recompiled = 0
+    compile_attention(128, 9000, is_decode=True)
+    for rows, activation in ((32, "silu"), (32, None), (128, None)):
+        factors = (torch.zeros(count, 2048).bfloat16() for count in (rows, 4096))
+        skinny_gemm.skinny_linear(*factors, activation)
+else:
+    recompiled = compile_models()
+    compile_attention(256, 4, is_decode=False)
 print(json.dumps({"kernels": sorted(compiled.values()), "recompiled": recompiled}))

@@ -9,7 +9,7 @@ import pytest
 SHARED_MEMORY = 99 * 1024  # of consumer cards, which run the same code with less than an A100's 163 KiB
 
 
-def test_kernels_compile_for_sm80_once_whatever_the_batch(tmp_path):
+def compile_for(capability, tmp_path):
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_for.py")
     search_path = os.pathsep.join([str(script.parents[2]), *sys.path])
@@ -18,9 +18,25 @@ def test_kernels_compile_for_sm80_once_whatever_the_batch(tmp_path):
         "TRITON_CACHE_DIR": str(tmp_path),
         "PYTHONPATH": search_path,
     }
-    done = subprocess.run([sys.executable, script, "80"], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, script, capability], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+def test_hoppers_own_tiles_fit_in_its_shared_memory(tmp_path):
+    kernels = compile_for("90", tmp_path)["kernels"]
+    assert {name.partition(".")[0] for name, _ in kernels} == {
+        "paged_attention",
+        "skinny_gemm",
+        "tree_attention",
+    }
+    assert SHARED_MEMORY < max(shared for _, shared in kernels) <= 227 * 1024
+
+
+def test_kernels_compile_for_sm80_once_whatever_the_batch(tmp_path):
+    report = compile_for("80", tmp_path)
     modules = {name.partition(".")[0] for name, _ in report["kernels"]}
     assert modules == {
         "adam",

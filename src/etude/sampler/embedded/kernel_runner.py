@@ -146,7 +146,7 @@ class KernelRunner:
         self._segments = buffer(rows, 4, dtype=torch.int32)
         self._seeds, self._temperatures = buffer(rows), buffer(MAX_ROWS, dtype=torch.float32)
         self._logprobs = buffer(rows, dtype=torch.float32)
-        # The tokens of decoding passes that were left running, the latest last, and below them of prefills.
+        # Tokens that the host has not waited for, the latest last. Prefills use the second half of the rows.
         self._ahead_ids = buffer(2 * rows, PASSES_AHEAD)
         self._ahead_logprobs = buffer(2 * rows, PASSES_AHEAD, dtype=torch.float32)
         self._prefill_rows = itertools.cycle(range(rows, 2 * rows))
@@ -246,15 +246,15 @@ class KernelRunner:
         drafts.load(sequences, plan.slots, width)
         temperatures = np.array([one.request.temperature for one in sequences], np.float32)
         _fill(self._temperatures, temperatures.repeat(width), size * width)
-        ahead = PASSES_AHEAD if steps == MAX_PASSES else 0
-        for _ in range(steps - ahead):
+        unawaited = PASSES_AHEAD if steps == MAX_PASSES else 0
+        for _ in range(steps - unawaited):
             replay()
         wait = drafts.read(len(spans))
-        for _ in range(ahead):
+        for _ in range(unawaited):
             replay()
         gains = wait()
         for row, (sequence, gain) in enumerate(zip(sequences, gains, strict=True)):
-            sequence.drafted = (row, len(gain.tokens)) if ahead else None
+            sequence.drafted = (row, len(gain.tokens)) if unawaited else None
         return gains
 
     def batch_size(self, sequences: int) -> int:

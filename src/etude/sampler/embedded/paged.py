@@ -130,20 +130,25 @@ class PagedSampler(EmbeddedSampler):
                 spans += self.scheduler.schedule_piggyback_decodes(spans)
             self._zero_new_pages()
             started.append((spans, self._runner.prefill(spans)))
-            has_more = is_synchronous or len(started) == _PREFILLS_AT_ONCE
-            spans = [] if has_more else self.scheduler.schedule_prefill()
+            may_have_more = is_synchronous or len(started) == _PREFILLS_AT_ONCE
+            spans = [] if may_have_more else self.scheduler.schedule_prefill()
         sequences = [sequence for spans, _ in started for sequence in completing(spans)[0]]
         # Decoding comes next, so that requests which trickle in do not hold it up. The first request
         # after a pause is not hurried, since others that came with it may then start in step.
-        if not (has_more or was_idle):
+        if not (may_have_more or was_idle):
             self._last_prefill = started[-1][1]
-            if all(sequence.ahead for sequence in sequences):  # it takes their tokens on the device
+            if all(map(self._can_stay_ahead, sequences)):  # it takes their tokens on the device
                 for sequence in sequences:
                     self.scheduler.advance(sequence, len(sequence.tokens) - 1)
                 return []
         for sequence in sequences:
             sequence.ahead = 0
         return [sequence for spans, wait in started for sequence in self._take(spans, wait())]
+
+    def _can_stay_ahead(self, sequence: Sequence) -> bool:
+        """Drawing its token again could choose other experts for a page that is already shared."""
+        ends_a_page = len(sequence.tokens) % self.scheduler.limits.page_size == 0
+        return bool(sequence.ahead) and not (ends_a_page and self._cache.routing.numel())
 
     def _passes_left(self) -> int:
         return max(1, *(sequence.tokens_left - sequence.ahead for sequence in self.scheduler.running))
