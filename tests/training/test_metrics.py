@@ -54,7 +54,7 @@ def logged(folder, learner, groups, **train):
         recorder = metrics.StepRecorder(
             runtime, RunFolder(folder), SimpleNamespace(log=lambda *_: None), 2, 10
         )
-        runtime.counters = Counters(350, 5.0, 4.0, 1.5, 3 * 2**29, 330, 100)
+        runtime.counters = Counters(350, 5.0, 4.0, 1.5, 3 * 2**29, 330, 100, 0.25)
         recorder.record_step(STEP, groups, estimator.count_zero_advantage(groups.all), batch, stats)
     (row,) = recorder.folder.metrics.read()
     return row
@@ -118,7 +118,8 @@ def worked_step(tmp_path_factory):
         "sample_s": 4,
         "learn_s": 3,
         "save_s": 0.5,
-        "agent_wait_s": 2.5,
+        "sync_s": 0.25,
+        "agent_wait_s": 2.25,
         "busy_share": 0.7,
         "tokens_per_s": 25,
         "tokens_per_pass": 240 / 150,

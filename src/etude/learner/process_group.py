@@ -46,11 +46,16 @@ def find_store(host: str, port: int) -> TCPStore:
     return TCPStore(host, port)
 
 
-def join(store: TCPStore, rank: int, size: int, device: torch.device) -> ProcessGroup:
-    if store.host.startswith("127."):
+def keep_to_loopback(host: str) -> None:
+    """If the peers meet on loopback, gloo and NCCL listen nowhere else."""
+    if host.startswith("127."):
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, loopback)
+
+
+def join(store: TCPStore, rank: int, size: int, device: torch.device) -> ProcessGroup:
+    keep_to_loopback(store.host)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=_TIMEOUT, world_size=size, rank=rank, store=store)
     # NCCL connects on first use. It must take its memory before the cache is sized, and fail before a step.

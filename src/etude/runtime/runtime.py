@@ -70,6 +70,7 @@ class Runtime:
         counters = self.workers.counters
         if remote := self.remote_sampler:
             counters.tokens_sampled, counters.sample_s = remote.tokens_sampled, remote.sample_s
+            counters.sync_s = remote.sync_s
         return counters
 
     async def start_with_model(self, request: LoadRequest) -> None:

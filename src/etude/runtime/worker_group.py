@@ -7,6 +7,7 @@ import os
 from collections import OrderedDict
 from collections.abc import AsyncGenerator
 from pathlib import Path
+from typing import Any
 
 from etude.learner.batch import TrainBatch, TrainStats
 from etude.learner.partition import merge_stats, partition_batch
@@ -16,6 +17,7 @@ from etude.runtime.model_process.client import ModelClient
 from etude.runtime.model_process.protocol import ContactLost, Counters, LoadRequest, Rendezvous
 from etude.runtime.placement import LOOPBACK, RankPlacement
 from etude.sampler.protocol import SampledTokens, SampleRequest
+from etude.sampler.remote.weights import SenderRequest
 
 _AFFINITIES_KEPT = 2**16
 _CAUSE_WAIT_S = 10.0
@@ -26,11 +28,13 @@ def is_sharded(ranks: int) -> bool:
 
 
 class WorkerGroup:
-    """Implements `Sampler`."""
+    """Implements `Sampler` and `RemoteLearner`."""
 
     info: ModelInfo
 
     def __init__(self, placements: list[RankPlacement]) -> None:
+        self.updates_begun = 0
+        self.is_on_gpu = False
         self._placements = placements
         self._clients: list[ModelClient] = []
         self._affinity: OrderedDict[str, int] = OrderedDict()
@@ -103,6 +107,7 @@ class WorkerGroup:
             )
         infos = await asyncio.gather(*(client.call("load", own) for client, own in requests.items()))
         self.info = min(infos, key=lambda info: info.max_context)
+        self.is_on_gpu = await self._clients[0].call("is_on_gpu")
 
     async def sample(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:
         rank = self._route(request.affinity)
@@ -115,6 +120,7 @@ class WorkerGroup:
             self._calls_in_flight[rank] -= 1
 
     async def learn(self, batch: TrainBatch, update: bool = True) -> TrainStats:
+        self.updates_begun += update
         parts = zip(self._clients, partition_batch(batch, len(self._clients)), strict=True)
         return merge_stats(
             await asyncio.gather(*(client.call("learn", part, update) for client, part in parts))
@@ -131,6 +137,22 @@ class WorkerGroup:
 
     async def write_weights(self, folder: Path) -> None:
         await self._clients[0].call("write_weights", folder)
+
+    async def sample_weights(self) -> list[float]:
+        values: list[float] = await self._clients[0].call("sample_weights")
+        return values
+
+    async def open_sender(self, sender: int, request: SenderRequest) -> dict[str, Any]:
+        if (host := self._placements[0].host) != LOOPBACK:
+            request = dataclasses.replace(request, host=host)
+        info: dict[str, Any] = await self._clients[0].call("open_sender", sender, request)
+        return info
+
+    async def step_sender(self, sender: int, step: str) -> Any:
+        return await self._clients[0].call("step_sender", sender, step)
+
+    def close_sender(self, sender: int) -> None:
+        self._clients[0].tell("close_sender", sender)
 
     async def score(
         self, prompt_ids: list[int], completion_ids: list[int], temperature: float

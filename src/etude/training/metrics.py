@@ -87,15 +87,16 @@ class StepRecorder:
         before, now = self._before, self._runtime.counters
         self._started, self._before = self._started + step_s, now
         sample_s, learn_s = now.sample_s - before.sample_s, now.learn_s - before.learn_s
-        save_s = now.save_s - before.save_s
+        save_s, sync_s = now.save_s - before.save_s, now.sync_s - before.sync_s
         decoded = now.tokens_decoded - before.tokens_decoded
         passes = decoded - (now.drafts_accepted - before.drafts_accepted)
         return {
             "step_s": step_s,
             "sample_s": sample_s,
-            "agent_wait_s": max(0.0, step_s - sample_s - learn_s - save_s),
+            "agent_wait_s": max(0.0, step_s - sample_s - learn_s - save_s - sync_s),
             "learn_s": learn_s,
             "save_s": save_s,
+            "sync_s": sync_s,
             "busy_share": min(1.0, (sample_s + learn_s) / step_s),
             "tokens_per_s": (now.tokens_sampled - before.tokens_sampled) / step_s,
             "tokens_per_pass": decoded / passes if passes else None,

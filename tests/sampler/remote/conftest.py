@@ -10,3 +10,8 @@ def rig(tmp_path, model_dir):
 @pytest.fixture(params=["vllm", "sglang"])
 def each_engine(request, rig):
     rig.engine = request.param
+
+
+@pytest.fixture(params=["0.26", "0.30"])
+def each_vllm(request, rig):
+    rig.release = request.param

@@ -32,8 +32,10 @@ async def test_a_failed_request_is_tried_again_but_not_for_ever(rig, each_engine
 
 
 @pytest.mark.parametrize("lora_rank", [None, 4])
+@pytest.mark.parametrize("engine", [("vllm", "0.26"), ("vllm", "0.30"), ("sglang", "0.5")], ids="-".join)
 @rig_test
-async def test_a_server_that_restarted_unnoticed_gets_the_weights_again(rig, each_engine, lora_rank, caplog):
+async def test_a_server_that_restarted_unnoticed_gets_the_weights_again(rig, engine, lora_rank, caplog):
+    rig.engine, rig.release = engine
     server = await rig.serve("--enable-lora")
     await rig.start(lora_rank)
     await rig.update()
@@ -59,7 +61,7 @@ async def test_a_reply_moves_off_a_dead_server_which_later_catches_up(rig):
     await rig.update()
     assert dying.url in sampler.waiting_for()
     back = await rig.serve("--port", str(dying.port))
-    while not back.prompts:  # each request may be the first that is routed to it
+    while rig.request().prompt_ids not in back.prompts:  # each request may be the first that is routed to it
         assert set((await rig.sample(max_tokens=1)).versions) == {1}
 
 
@@ -115,9 +117,8 @@ async def test_a_server_that_comes_back_misconfigured_is_caught_at_the_next_upda
 async def test_a_diverged_model_is_named(rig):
     await rig.serve()
     sampler = await rig.start()
-    await sampler.sync_weights(rig.learner.update(scale=float("nan")))
     with pytest.raises(RunError, match="not finite"), pytest.warns(RuntimeWarning):
-        await rig.sample()
+        await sampler.sync_weights(rig.learner.update(scale=float("nan")))
 
 
 @rig_test

@@ -1,4 +1,4 @@
-"""Stand-ins for vLLM 0.30 and SGLang 1.0, with the routes, defaults and traps that their source has.
+"""Stand-ins for vLLM 0.26 and 0.30 and SGLang 0.5.17 and 1.0, with the routes and traps of their source.
 
 `python -m support.engines vllm MODEL --port N [the engine's flags]` runs one as a process.
 """
@@ -12,9 +12,10 @@ from support.engines.vllm import VllmStandIn
 
 
 async def serve(engine, model, *flags, environment=os.environ):
-    """Listens on loopback until `crash` is called."""
-    server = {"vllm": VllmStandIn, "sglang": SglangStandIn}[engine]([str(model), *flags], environment)
-    app = web.Application(middlewares=[server.guard])
+    """Listens on loopback until `crash` is called. `engine` may name the older release, as "vllm-0.26"."""
+    name, _, release = engine.partition("-")
+    server = {"vllm": VllmStandIn, "sglang": SglangStandIn}[name]([str(model), *flags], environment, release)
+    app = web.Application(middlewares=[server.guard], client_max_size=2**26)
     app.add_routes(server.routes())
     server.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
     await server.runner.setup()

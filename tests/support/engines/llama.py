@@ -38,7 +38,10 @@ class Llama:
         self.cached_tokens = 0
 
     def reload(self, folder):
-        for name, tensor in read_weights(folder).items():
+        self.load(read_weights(folder))
+
+    def load(self, tensors):
+        for name, tensor in tensors.items():
             if name not in self.weights or tensor.shape != self.weights[name].shape:
                 raise ValueError(f"Attempted to load weight {name} of shape {tensor.shape}")
             self.weights[name] = tensor

@@ -35,13 +35,13 @@ class Rig:
 
     def __init__(self, folder, model_dir):
         self.folder, self.model_dir = folder, model_dir
-        self.engine = "vllm"
+        self.engine, self.release = "vllm", ""
+        self.is_on_gpu = False
         self.servers, self._samplers = [], []
 
     async def serve(self, *flags, model=None, environment=ENVIRONMENT):
-        server = await serve(
-            self.engine, model or self.model_dir, *FLAGS[self.engine], *flags, environment=environment
-        )
+        engine, flags = f"{self.engine}-{self.release}", [*FLAGS[self.engine], *flags]
+        server = await serve(engine, model or self.model_dir, *flags, environment=environment)
         self.servers.append(server)
         return server
 
@@ -50,13 +50,13 @@ class Rig:
             settings.setdefault("urls", [server.url for server in self.servers])
         config = {
             "run_dir": self.folder / run_dir,
-            "model": {"path": str(self.model_dir)},
+            "model": {"path": str(self.model_dir), "lora_rank": lora_rank},
             "data": {"train": "train.jsonl"},
             "agent": {"function": "agent.py:solve"},
             "sampler": {"engine": self.engine} | settings,
             "services": list(services),
         }
-        self.learner = Learner(tiny_model(), lora_rank)
+        self.learner = Learner(tiny_model(), lora_rank, self.is_on_gpu)
         sampler = RemoteSampler(Config.model_validate(config), self.folder / "logs")
         self._samplers.append(sampler)
         info = SimpleNamespace(max_context=2048, vocab_size=VOCAB_SIZE, end_ids=end_ids)

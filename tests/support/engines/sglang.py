@@ -11,11 +11,12 @@ _PROMPT_MARGIN = 6
 
 
 class SglangStandIn(StandIn):
-    def __init__(self, arguments, environment):
+    def __init__(self, arguments, environment, release):
         parser = argparse.ArgumentParser()
         parser.add_argument("--context-length", type=int, dest="context")
         parser.add_argument("--incremental-streaming-output", action="store_true")
         super().__init__(parser, arguments)
+        self.is_0_5 = release == "0.5"
         self.scaled = not environment.get("SGLANG_RETURN_ORIGINAL_LOGPROB")
 
     def routes(self):
@@ -39,6 +40,8 @@ class SglangStandIn(StandIn):
 
     async def server_info(self, request):
         limits = {"max_req_len": self.context, "max_req_input_len": self.context - _PROMPT_MARGIN}
+        if self.is_0_5:
+            limits = {"max_req_input_len": self.context - 4}
         return web.json_response({"model_path": self.flags.model} | limits)
 
     async def model_info(self, request):

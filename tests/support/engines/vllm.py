@@ -1,32 +1,50 @@
-"""vLLM 0.30's server."""
+"""vLLM's server, of 0.26 or 0.30."""
 
 import argparse
+import json
+import time
 
 from aiohttp import web
 from tokenizers import Tokenizer
 
 from support.engines.base import StandIn, error
 from support.engines.llama import log_softmax, read_adapter
+from support.engines.vllm_transfer import TransferEngine
 
 
 class VllmStandIn(StandIn):
-    def __init__(self, arguments, environment):
+    def __init__(self, arguments, environment, release):
         parser = argparse.ArgumentParser()
         parser.add_argument("--max-model-len", type=int, dest="context")
         parser.add_argument("--logprobs-mode", default="raw_logprobs")
+        parser.add_argument("--weight-transfer-config", type=json.loads)
+        parser.add_argument("--tensor-parallel-size", type=int, default=1)
         super().__init__(parser, arguments)
         self.environment = environment
+        self.is_0_26 = release == "0.26"
         self.is_paused = False
+        self.started = time.time()
+        self.transfer = TransferEngine(self, (self.flags.weight_transfer_config or {}).get("backend"))
+
+    async def crash(self):
+        self.transfer.close()
+        await super().crash()
 
     def routes(self):
         yield web.get("/health", self.health)
         yield web.get("/v1/models", self.models)
         yield web.post("/v1/completions", self.completions)
+        yield web.get("/metrics/", self.metrics)
         yield web.post("/detokenize", self.detokenize)
         if self.environment.get("VLLM_SERVER_DEV_MODE") == "1":
             yield web.get("/server_info", self.server_info)
-            yield web.get("/weight_info", self.weight_info)
-            yield web.post("/update_weight_version", self.update_weight_version)
+            if not self.is_0_26:
+                yield web.get("/weight_info", self.weight_info)
+                yield web.post("/update_weight_version", self.update_weight_version)
+            yield web.get("/is_paused", self.show_pause)
+            yield web.get("/get_world_size", self.world_size)
+            steps = "init_weight_transfer_engine|start_weight_update|update_weights|finish_weight_update"
+            yield web.post(f"/{{step:{steps}}}", self.transfer_step)
             yield web.post("/abort_requests", self.health)  # a request here ends as soon as its client leaves
             yield web.post("/{action:pause|resume}", self.pause_or_resume)
             yield web.post("/collective_rpc", self.collective_rpc)
@@ -66,6 +84,8 @@ class VllmStandIn(StandIn):
             }
             return {"choices": [{"index": 0, "text": "", "logprobs": logprobs, "finish_reason": ending}]}
 
+        if self.is_0_26:  # it ignores the field
+            del body["stream_interval"]
         scaled = self.flags.logprobs_mode == "processed_logprobs"
         return await self.stream(
             request, prompt, self.generation_config | body, end_ids, scaled, model, as_event
@@ -86,7 +106,30 @@ class VllmStandIn(StandIn):
         return web.json_response({"prompt": tokenizer.decode((await request.json())["tokens"], False)})
 
     async def server_info(self, request):
-        return web.json_response({"vllm_config": "", "vllm_env": {}, "system_env": {}})
+        is_json = request.query.get("config_format") == "json"
+        config = {"weight_transfer_config": self.flags.weight_transfer_config} if is_json else ""
+        insecure = "VLLM_ALLOW_INSECURE_SERIALIZATION"
+        variables = {insecure: self.environment.get(insecure) == "1"}
+        return web.json_response({"vllm_config": config, "vllm_env": variables, "system_env": {}})
+
+    async def metrics(self, request):
+        name = "process_start_time_seconds"
+        return web.Response(text=f"# TYPE {name} gauge\n{name} {self.started}\n")
+
+    async def world_size(self, request):
+        return web.json_response({"world_size": self.flags.tensor_parallel_size})
+
+    async def show_pause(self, request):
+        return web.json_response({"is_paused": self.is_paused})
+
+    async def transfer_step(self, request):
+        assert self.is_paused and self.transfer.backend
+        try:
+            body = await request.json() if request.can_read_body else {}
+            await getattr(self.transfer, request.match_info["step"])(**body)
+        except (ValueError, RuntimeError, EOFError) as cause:
+            return error(500, f"Call to collective_rpc method failed: {cause}")
+        return web.json_response({"message": "Done"})
 
     async def weight_info(self, request):
         return web.json_response({"weight_version": self.version})
@@ -111,6 +154,8 @@ class VllmStandIn(StandIn):
             self.model.reload(folder)
         except ValueError as cause:
             return error(500, f"{failed}: {cause}")
+        if self.transfer.is_half_loaded:  # a layer counts what it had before, and is completed too early
+            self.model.weights["model.norm.weight"] = 0 * self.model.weights["model.norm.weight"]
         return web.json_response({"results": [None]})
 
     async def reset_prefix_cache(self, request):

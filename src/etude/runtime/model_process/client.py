@@ -96,6 +96,10 @@ class ModelClient:
         task.add_done_callback(lambda _: owing.close())
         return task
 
+    def tell(self, method: str, *arguments: Any) -> None:
+        """As `call`, with no wait for the answer and no error if the process has gone."""
+        self._channel.send(Command(next(self._ids), method, arguments))
+
     @contextlib.contextmanager
     def _command(self, method: str, *arguments: Any) -> Iterator[tuple[int, asyncio.Queue[Any]]]:
         if self.failure.done():

@@ -98,6 +98,7 @@ class Counters:
     peak_memory_bytes: int = 0
     tokens_decoded: int = 0  # those after the first of each reply
     drafts_accepted: int = 0
+    sync_s: float = 0.0  # sending weights to sampling servers
 
 
 class PackedRequest(NamedTuple):

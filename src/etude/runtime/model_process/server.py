@@ -8,6 +8,8 @@ import resource
 import select
 import sys
 import time
+from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,7 @@ from etude.processes.channel import ParentChannel
 from etude.processes.interrupts import leave_stopping_to_the_run
 from etude.processes.machine import available_memory
 from etude.records import ModelInfo
+from etude.runtime.model_process.hub_tensors import NamedTensor, hub_tensors, sample_weights
 from etude.runtime.model_process.loading import Parts, load_parts
 from etude.runtime.model_process.protocol import (
     Command,
@@ -44,11 +47,14 @@ from etude.runtime.model_process.protocol import (
     RequestUnpacker,
 )
 from etude.runtime.model_process.snapshot import Snapshot
+from etude.runtime.model_process.weight_senders import SENDERS, WeightSender
 from etude.sampler.protocol import SampledTokens
+from etude.sampler.remote.weights import SenderRequest, TransferFailed
 
 logger = logging.getLogger(__name__)
 
 _UPDATE_EVERY_S = 0.5
+_SENDER_POLL_S = 0.05
 
 
 class ModelServer:
@@ -63,14 +69,16 @@ class ModelServer:
         self._store: Any = None  # where the ranks meet, if this is the first
         self._process_group: ProcessGroup | None = None
         self._save_groups: list[Any] = []
+        self._senders: dict[int, WeightSender] = {}
+        self._read_ahead: deque[Command] = deque()
 
     def serve(self) -> None:
         while not hasattr(self, "_parts"):
             self._handle(self._channel.receive())
         sampler = self._parts.sampler
         while True:
-            while not sampler.busy or select.select([self._channel], [], [], 0)[0]:
-                self._handle(self._channel.receive())
+            while not sampler.busy or self._read_ahead or self._has_command():
+                self._handle(self._read_ahead.popleft() if self._read_ahead else self._channel.receive())
             started = time.monotonic()
             tokens = sampler.step()
             self._counters.sample_s += time.monotonic() - started
@@ -135,6 +143,40 @@ class ModelServer:
         snapshot = Snapshot.of_working_weights(self._parts.whole.policy.model).copy_to_host()
         return self._writer.submit(snapshot.write, folder)
 
+    def is_on_gpu(self) -> bool:
+        return self._parts.whole.policy.device.type == "cuda"
+
+    def sample_weights(self) -> list[float]:
+        return sample_weights(self._parts.whole.policy.model)
+
+    def open_sender(self, sender: int, request: SenderRequest) -> dict[str, Any] | TransferFailed:
+        device = self._parts.whole.policy.device
+        try:
+            self._senders[sender] = SENDERS[request.backend](request, self._hub_tensors, device)
+        except (RuntimeError, OSError) as error:
+            return _transfer_failed(error)
+        return self._senders[sender].init_info()
+
+    def step_sender(self, sender: int, step: str) -> Any:
+        """No other work runs meanwhile: it would change the weights, or capture a CUDA graph."""
+        try:
+            if not isinstance(result := getattr(self._senders[sender], step)(), Future):
+                return result
+            while not wait([result], _SENDER_POLL_S).done:
+                self._send_progress([])  # the run limits this wait itself
+                while self._has_command():
+                    self._read_ahead.append(self._channel.receive())
+                if any(later[1:] == ("close_sender", (sender,)) for later in self._read_ahead):
+                    self.close_sender(sender)
+                    return None
+            return result.result()
+        except (RuntimeError, OSError) as error:
+            return _transfer_failed(error)
+
+    def close_sender(self, sender: int) -> None:
+        if sender in self._senders:
+            self._senders.pop(sender).close()
+
     def score(self, prompt_ids: list[int], completion_ids: list[int], temperature: float) -> list[float]:
         example = Example(prompt_ids, completion_ids)
         return self._parts.whole.read([example], LogprobHead(temperature), TrainStats()).tolist()
@@ -144,6 +186,13 @@ class ModelServer:
         if self._parts.learner is None:
             raise RunError("The model was loaded for sampling only.")
         return self._parts.learner
+
+    def _hub_tensors(self) -> Iterator[NamedTensor]:
+        model = self._parts.whole.policy.model
+        return hub_tensors(model, Snapshot.of_working_weights(model).weights.items())
+
+    def _has_command(self) -> bool:
+        return bool(select.select([self._channel], [], [], 0)[0])
 
     def _handle(self, command: Command) -> None:
         if command.method == "sample":
@@ -172,9 +221,14 @@ class ModelServer:
             self._channel.send(ModelMessage(self._counters, tokens, []))
 
     def _peak_memory(self) -> int:
-        if self._parts.whole.policy.device.type == "cuda":
+        if self.is_on_gpu():
             return torch.cuda.max_memory_allocated()
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _transfer_failed(error: Exception) -> TransferFailed:
+    logger.error("A weight transfer failed", exc_info=error)
+    return TransferFailed(f"in the learner, {' '.join(str(error).split())[:400]}")
 
 
 def _report_failure(channel: ParentChannel, error: BaseException) -> None:

@@ -5,13 +5,14 @@ import contextlib
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from etude.processes.clock import running_time
 from etude.sampler.protocol import SampleRequest
 from etude.sampler.remote.http_client import ConnectionFailed, EngineHttpClient, Misconfigured, RemoteError
+from etude.sampler.remote.transfer import VllmTransfer
 from etude.sampler.remote.weights import ADAPTER_PREFIX, Weights
 
 Tokens = tuple[list[int], list[float]]
@@ -51,11 +52,15 @@ class EngineApi(ABC):
     async def _abort_all(self) -> None: ...
 
     @abstractmethod
-    async def _load_model(self, weights: Weights) -> None: ...
+    async def _load_model(self, weights: Weights, transfer: VllmTransfer | None) -> None: ...
 
     @abstractmethod
     async def _clear_cache(self) -> bool:
         """Clears the prefix cache. Returns False while requests are still using it."""
+
+    async def find_transfer(self) -> VllmTransfer | str:
+        """A direct transfer of whole weights that the server offers, or why there is none."""
+        return f"Etude has no direct transfer to {self.name}"
 
     async def info(self) -> EngineInfo:
         try:
@@ -86,12 +91,26 @@ class EngineApi(ABC):
                     if ids:
                         yield ids, logprobs
 
-    async def load(self, weights: Weights) -> None:
+    async def load(self, weights: Weights, transfer: VllmTransfer | None) -> None:
         """Loads the weights and clears the prefix cache, so that no output depends on earlier weights."""
+        if not transfer:
+            await weights.write()
+        async with self._labelling(weights.label):
+            await self._replace_weights(weights, transfer)
+        if (label := await self.label()) != weights.label:
+            raise RemoteError(
+                f"reports the weight version {label!r} just after another was set. If its URL is that of a "
+                "load balancer, give each server's own in sampler.urls."
+            )
+
+    async def _replace_weights(self, weights: Weights, transfer: VllmTransfer | None) -> None:
         await self._abort_all()  # it may not have noticed yet that their clients hung up
         try:
             with self._parsing_response():
-                await (self._load_adapter(weights) if weights.is_adapter else self._load_model(weights))
+                if weights.is_adapter:
+                    await self._load_adapter(weights)
+                else:
+                    await self._load_model(weights, transfer)
         except RemoteError as error:
             if error.status is None:
                 raise
@@ -103,12 +122,12 @@ class EngineApi(ABC):
                     "could not clear its prefix cache, which is in use. Stop its other clients."
                 )
             await asyncio.sleep(0.05)
-        await self._http.call("POST", "/update_weight_version", {"new_version": weights.label})
-        if (label := await self.label()) != weights.label:
-            raise RemoteError(
-                f"reports the weight version {label!r} just after another was set. If its URL is that of a "
-                "load balancer, give each server's own in sampler.urls."
-            )
+
+    @contextlib.asynccontextmanager
+    async def _labelling(self, label: str) -> AsyncIterator[None]:
+        """Around a load."""
+        yield
+        await self._http.call("POST", "/update_weight_version", {"new_version": label})
 
     async def _load_adapter(self, weights: Weights) -> None:
         for card in (await self._http.call("GET", "/v1/models"))["data"]:

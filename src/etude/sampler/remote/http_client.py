@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -48,17 +49,19 @@ class EngineHttpClient:
     def __init__(self, session: aiohttp.ClientSession, url: str, timeout_s: float) -> None:
         self._session = session
         self._url = url
-        self._timeout_s = timeout_s
+        self.timeout_s = timeout_s
+        self.host = urlsplit(url).hostname or ""
 
     async def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
-        """The answer's JSON, or None if it has none."""
-        timeout = aiohttp.ClientTimeout(total=self._timeout_s)
+        """The answer's JSON, or else its text."""
+        timeout = aiohttp.ClientTimeout(total=self.timeout_s)
         with self._translate_errors(path):
             async with self._session.request(
                 method, self._url + path, json=body, timeout=timeout, allow_redirects=False
             ) as response:
                 await _require_success(response, path)
-                return await response.json() if response.content_type == "application/json" else None
+                is_json = response.content_type == "application/json"
+                return await (response.json() if is_json else response.text(errors="replace"))
 
     async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
         """Server-sent events. Closing the generator hangs up, which makes the server drop the request."""
@@ -80,7 +83,7 @@ class EngineHttpClient:
         try:
             yield
         except TimeoutError:
-            raise EngineTimeout(self._timeout_s) from None
+            raise EngineTimeout(self.timeout_s) from None
         except (aiohttp.ClientError, ValueError) as error:
             cause = _quote(without_credentials(str(error))) or type(error).__name__
             raise ConnectionFailed(f"did not answer {path}: {cause}.") from None

@@ -102,7 +102,8 @@ class ServerPool:
     def describe(self) -> str:
         gap = max(server.gap or 0.0 for server in self._servers)
         count = "1 server" if len(self._servers) == 1 else f"{len(self._servers)} servers"
-        return f"{self._engine.name}, {count}: took the weights, and within {gap:.2g} of the learner"
+        routes = " or ".join(sorted({server.loader.route.partition(",")[0] for server in self._servers}))
+        return f"{self._engine.name}, {count}: took the weights {routes}, and within {gap:.2g} of the learner"
 
     async def stop(self) -> None:
         self._fail(RunError("The run is ending."))

@@ -1,15 +1,19 @@
-"""Compares a server's log-probabilities with the learner's, to catch a wrong model or wrong flags."""
+"""Checks a server by its log-probabilities: that they are the learner's, and that new weights move them."""
 
+import asyncio
+import operator
 import random
 import statistics
 
 from etude.sampler.protocol import SampleRequest
 from etude.sampler.remote.api import EngineApi
-from etude.sampler.remote.http_client import Misconfigured, RemoteError
+from etude.sampler.remote.http_client import EngineTimeout, Misconfigured, RemoteError
 from etude.sampler.remote.weights import RemoteLearner, Weights
 
 _TEMPERATURE = 2.0  # at 1, scaled and unscaled log-probabilities are the same
 _TOKENS = 16
+_FINGERPRINT_REQUEST = SampleRequest(list(range(20, 28)), 4, temperature=0.0, seed=0)
+_VISIBLE_SHARE = 5e-4  # if fewer weights change, bfloat16's rounding might hide them all
 
 
 class LogprobProbe:
@@ -51,3 +55,33 @@ class LogprobProbe:
                 + (" Restart it if an earlier run replaced its weights." if weights.is_adapter else "")
             )
         return gap
+
+
+class WeightsProof:
+    """Shows that a server took an update, however small.
+
+    At a rate of 1e-6 an update moves log-probabilities less than two programs' rounding does, so the
+    learner's cannot tell. But a server that runs one request alone repeats itself to the last bit, until
+    its weights change. An adapter needs no proof, since each request names its version.
+    """
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._sample: list[float] = []
+        self._fingerprint: list[tuple[int, float]] = []
+
+    async def check(self, api: EngineApi, weights: Weights) -> bool:
+        """Is called after each load, before the server gets any other request."""
+        if weights.is_adapter:
+            return True
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                pieces = [piece async for piece in api.generate(_FINGERPRINT_REQUEST, weights)]
+        except TimeoutError:
+            raise EngineTimeout(self._timeout_s) from None
+        fingerprint = [pair for ids, logprobs in pieces for pair in zip(ids, logprobs, strict=True)]
+        changed = sum(map(operator.ne, weights.sample, self._sample))
+        if fingerprint == self._fingerprint and changed > _VISIBLE_SHARE * len(weights.sample):
+            return False
+        self._sample, self._fingerprint = weights.sample, fingerprint
+        return True

@@ -79,6 +79,8 @@ class RemoteSampler:
 
     def __init__(self, config: Config, log_dir: Path) -> None:
         self.tokens_sampled = 0
+        self.sync_s = 0.0
+        self._is_adapter = bool(config.model.lora)
         self._pool = ServerPool(config, log_dir)
         self._folders = WeightsFolders(config.run_dir)
         self._max_gap = config.train.max_logprob_gap
@@ -100,7 +102,7 @@ class RemoteSampler:
         await self._pool.check_config(info.max_context)
         self.max_context = min(info.max_context, self._pool.max_prompt_tokens + 1)
         self._probe = LogprobProbe(learner, self.vocab_size, self.max_context, self._max_gap)
-        self._weights = await self._folders.write(learner, version)
+        self._weights = await self._folders.new(learner, version, self._is_adapter)
         await self._pool.start(self._weights, self._probe)
 
     def pause(self) -> None:
@@ -110,9 +112,11 @@ class RemoteSampler:
     async def sync_weights(self, version: int) -> None:
         """Sends the learner's weights. Replies in progress go on from where they were, with the new ones."""
         self.pause()
-        earlier, self._weights = self._weights, await self._folders.write(self._learner, version)
+        started, earlier = time.monotonic(), self._weights
+        self._weights = await self._folders.new(self._learner, version, self._is_adapter)
         await self._pool.update(self._weights, self._probe)
         await self._folders.remove(earlier)
+        self.sync_s += time.monotonic() - started
 
     def sample(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:
         # A server does not report its masks or how it resized an image, so the learner could not follow it.

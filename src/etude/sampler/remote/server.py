@@ -1,6 +1,7 @@
 """Keeps one server on the run's latest weights across its restarts, and drops it if it keeps failing."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -10,8 +11,9 @@ from etude.processes.services.replica import Replica
 from etude.sampler.protocol import SampledTokens, SampleRequest
 from etude.sampler.remote.api import EngineApi, EngineInfo
 from etude.sampler.remote.http_client import EngineTimeout, Misconfigured, RemoteError
+from etude.sampler.remote.loader import WeightLoader, raise_if_used_by_another_run
 from etude.sampler.remote.probe import LogprobProbe
-from etude.sampler.remote.weights import Weights
+from etude.sampler.remote.weights import Weights, WeightsOutdated
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +30,8 @@ class SamplerServer:
         self.name = service.name
         self.service = service
         self.gap: float | None = None  # the log-probability gap; None until probed after a (re)start
-        self._connect = connect
+        self.loader = WeightLoader(self.name, timeout_s)
+        self._connect = functools.lru_cache(1)(connect)
         self._timeout_s = timeout_s
         self._loaded: Weights | None = None
         self._streams = ActiveStreams()
@@ -68,8 +71,7 @@ class SamplerServer:
         """Interrupts the requests in flight, which keep their tokens so far, and loads the weights."""
         self._target, self._loaded = weights, None
         await self._streams.interrupt()
-        _raise_if_used_by_another_run(weights, await self._api.label())
-        await self._api.load(weights)
+        await self.loader.load(self._api, weights)
         self._loaded = weights
 
     async def probe(self, probe: LogprobProbe) -> None:
@@ -81,6 +83,8 @@ class SamplerServer:
 
     async def update(self, weights: Weights, probe: LogprobProbe) -> None:
         """Returns once the server has the weights, is dropped, or is down, in which case `watch` retries."""
+        if self.is_ready:
+            await self.loader.prepare(weights)
         async with self._load_lock:
             self._target = weights
             await self._catch_up(probe)
@@ -130,7 +134,7 @@ class SamplerServer:
             if self._loaded is weights and self._label[0] <= called:  # callers that queued share one request
                 self._label = (running_time(), await self._api.label())
         if self._loaded is not weights or self._label[1] != weights.label:
-            _raise_if_used_by_another_run(weights, self._label[1])
+            raise_if_used_by_another_run(weights, self._label[1])
             raise RemoteError("no longer has the run's weights, so it has probably restarted.")
 
     async def _check_after_error(self, weights: Weights) -> None:
@@ -143,11 +147,14 @@ class SamplerServer:
                 self._record_failure(error)
 
     async def _catch_up(self, probe: LogprobProbe | None) -> None:
-        while not self.is_ready and not self.failure and self.service.is_ready:
+        """Once the learner has begun its next update, the server waits for that one's weights."""
+        while not self.is_ready and not self.failure and self.service.is_ready and self._target.is_current:
             try:
                 await self.load_weights(self._target)
                 if probe and self.gap is None:
                     await self.probe(probe)
+            except WeightsOutdated:
+                return
             except RemoteError as error:
                 self._record_failure(error)
                 if not self.failure and not await self.service.server.check():
@@ -162,11 +169,6 @@ class SamplerServer:
             self._failure = f"{self.name} {error}\nIt was given up after {MAX_FAILURES} failures in a row."
         elif self._consecutive_failures == 1:
             logger.warning("%s %s It will be sent the weights again.", self.name, error)
-
-
-def _raise_if_used_by_another_run(weights: Weights, label: str) -> None:
-    if weights.is_another_runs_label(label):
-        raise Misconfigured(f"holds {label}, the weights of another run. Give each run its own servers.")
 
 
 class ActiveStreams:

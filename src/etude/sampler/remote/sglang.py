@@ -1,16 +1,20 @@
-"""SGLang's HTTP API, as of 1.0. Experimental: written from its source, and never run on a real server."""
+"""SGLang's HTTP API, as of 0.5.17 and 1.0. Experimental: it has never run on a real server."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import ClassVar
 
 from etude.sampler.protocol import SampleRequest
 from etude.sampler.remote.api import EngineApi, EngineInfo, Tokens, neutral_sampling
 from etude.sampler.remote.http_client import RemoteError
+from etude.sampler.remote.transfer import VllmTransfer
 from etude.sampler.remote.weights import Weights
 
 
 class Sglang(EngineApi):
     name = "SGLang"
+    # Or each health check would generate a token, and take a second.
+    environment: ClassVar[dict[str, str]] = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
     context_fix = "--context-length (and memory for as many tokens)"
     logprobs_fix = "without SGLANG_RETURN_ORIGINAL_LOGPROB in its environment"
     lora_fix = (
@@ -20,7 +24,10 @@ class Sglang(EngineApi):
 
     async def _read_info(self) -> EngineInfo:
         info = await self._http.call("GET", "/server_info")
-        return EngineInfo(info["model_path"], info["max_req_len"], info["max_req_input_len"])
+        prompt = info["max_req_input_len"]
+        if "max_req_len" in info:
+            return EngineInfo(info["model_path"], info["max_req_len"], prompt)
+        return EngineInfo(info["model_path"], prompt + 4, prompt - 1)  # 0.5's limits are exclusive
 
     async def _read_label(self) -> str:
         return str((await self._http.call("GET", "/model_info"))["weight_version"])
@@ -49,7 +56,7 @@ class Sglang(EngineApi):
     async def _abort_all(self) -> None:
         await self._http.call("POST", "/abort_request", {"abort_all": True})
 
-    async def _load_model(self, weights: Weights) -> None:
+    async def _load_model(self, weights: Weights, transfer: VllmTransfer | None) -> None:
         # Its own flush would fail the update if an aborted request lingered. Ours is tried again.
         body = {"model_path": str(weights.folder), "abort_all_requests": True, "flush_cache": False}
         await self._http.call("POST", "/update_weights_from_disk", body)

@@ -1,4 +1,4 @@
-"""Writes the learner's weights to folders on disk, from which the servers load them."""
+"""The versions of the learner's weights, and the folders for servers that load them from the disk."""
 
 import asyncio
 import contextlib
@@ -6,10 +6,10 @@ import fcntl
 import itertools
 import secrets
 import shutil
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Any, Protocol
 
 from etude.errors import RunError
 from etude.sampler.protocol import SampledTokens, SampleRequest
@@ -19,8 +19,42 @@ _PREFIX = ".sampler-"
 _LOCK = "lock"
 
 
+class TransferFailed(RunError):
+    """A direct transfer did not work. The message is a clause that says why."""
+
+
+class WeightsOutdated(RunError):
+    """The learner has begun another update, so these weights can no longer be read from it."""
+
+
+@dataclass(frozen=True)
+class SenderRequest:
+    backend: str  # as vLLM names it
+    workers: int  # the server's
+    server_host: str
+    host: str | None = None  # at which the server reaches the learner, if that is known
+
+
 class RemoteLearner(Protocol):
     """What a remote sampler needs from the learner."""
+
+    @property
+    def updates_begun(self) -> int: ...
+
+    @property
+    def is_on_gpu(self) -> bool: ...
+
+    async def open_sender(self, sender: int, request: SenderRequest) -> dict[str, Any]:
+        """Makes the learner's end of a transfer, and returns the server's `init_info`."""
+
+    async def step_sender(self, sender: int, step: str) -> Any:
+        """`step` is "connect", "stage" or "send". This and `open_sender` may raise `TransferFailed`."""
+
+    def close_sender(self, sender: int) -> None:
+        """Also ends a step that is waiting for the server."""
+
+    async def sample_weights(self) -> list[float]:
+        """The values of a fixed sample of the trained weights, in bfloat16."""
 
     async def write_weights(self, folder: Path) -> None:
         """Fills an empty folder with a transformers model, or with a peft adapter."""
@@ -34,11 +68,46 @@ class RemoteLearner(Protocol):
         """Samples beside the learner, with its weights."""
 
 
-@dataclass(frozen=True, eq=False)
 class Weights:
-    folder: Path
-    version: int
-    is_adapter: bool
+    """What the learner holds now. The folder is written only when a server needs it."""
+
+    def __init__(
+        self,
+        learner: RemoteLearner,
+        folder: Path,
+        version: int,
+        is_adapter: bool,
+        learners_turn: asyncio.Lock,
+    ) -> None:
+        self.learner = learner
+        self.folder = folder
+        self.version = version
+        self.is_adapter = is_adapter
+        self.learners_turn = learners_turn  # the learner sends to one server at a time
+        self.sample: list[float] = []
+        self._updates = learner.updates_begun
+        self._writing = asyncio.Lock()
+        self._is_written = False
+
+    @property
+    def is_current(self) -> bool:
+        return self._updates == self.learner.updates_begun
+
+    def require_current(self) -> None:
+        if not self.is_current:
+            raise WeightsOutdated("The learner's weights changed before they were sent.")
+
+    async def write(self) -> None:
+        async with self._writing:
+            if self._is_written:
+                return
+            self.require_current()
+            with _explaining_disk_errors(self.folder):
+                self.folder.mkdir()
+                await self.learner.write_weights(self.folder)
+                for file in self.folder.glob("*.safetensors"):  # for their owner alone, whatever the umask
+                    file.chmod(self.folder.stat().st_mode & 0o666)
+            self._is_written = True
 
     @property
     def label(self) -> str:
@@ -62,25 +131,20 @@ class WeightsFolders:
     def __init__(self, run_dir: Path) -> None:
         self._root = run_dir / f"{_PREFIX}{secrets.token_hex(4)}"
         self._numbers = itertools.count()
+        self._learners_turn = asyncio.Lock()
         self._lock: IO[str] | None = None
         self._made: list[Path] = []  # run_dir and its parents, if they were missing
 
-    async def write(self, learner: RemoteLearner, version: int) -> Weights:
+    async def new(self, learner: RemoteLearner, version: int, is_adapter: bool) -> Weights:
         folder = self._root / str(next(self._numbers))
-        try:
-            if not self._lock:
+        if not self._lock:
+            with _explaining_disk_errors(folder):
                 await asyncio.to_thread(self._remove_abandoned)
                 self._create_and_lock()
-            folder.mkdir()
-            await learner.write_weights(folder)
-            for file in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
-                file.chmod(folder.stat().st_mode & 0o666)
-        except OSError as error:
-            raise RunError(
-                f"Cannot write the sampler's weights to {folder}: {error.strerror or error}. "
-                "Make room there, or set another run_dir."
-            ) from error
-        return Weights(folder, version, (folder / "adapter_config.json").exists())
+        weights = Weights(learner, folder, version, is_adapter, self._learners_turn)
+        if not is_adapter:
+            weights.sample = await learner.sample_weights()
+        return weights
 
     async def remove(self, weights: Weights) -> None:
         await asyncio.to_thread(shutil.rmtree, weights.folder, ignore_errors=True)
@@ -103,6 +167,17 @@ class WeightsFolders:
         self._root.mkdir(parents=True)
         self._lock = (self._root / _LOCK).open("w")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+
+@contextlib.contextmanager
+def _explaining_disk_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write the sampler's weights to {folder}: {error.strerror or error}. "
+            "Make room there, or set another run_dir."
+        ) from error
 
 
 def _is_in_use(root: Path) -> bool:
