@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from workloads.models import FAMILIES, SMOL
+from workloads.sync import ROUTES
 
 NAMES = (
     "step",
@@ -26,6 +27,7 @@ NAMES = (
     "lora",
     "distill",
     "scaling",
+    "sync",
     "soak",
     "large_schema",
 )
@@ -43,7 +45,10 @@ def main():
         "--peer", action="append", default=[], metavar="KEY=JSON", help="change a peer's setting"
     )
     parser.add_argument("--spider", type=Path, help="Spider's folder, for the benchmarks that use it")
-    parser.add_argument("--model", default=SMOL, help="a real model, for speculation")
+    parser.add_argument("--model", default=SMOL, help="a real model, for speculation and sync")
+    parser.add_argument("--route", action="append", choices=ROUTES, help="for sync; default: vLLM's three")
+    parser.add_argument("--random", action="store_true", help="for sync: --family in place of --model")
+    parser.add_argument("--server", help="for sync: the server's command, if it has its own environment")
     parser.add_argument("--warm-start", type=int, default=0, help="supervised steps first, for speculation")
     parser.add_argument("--models", type=Path, help="keep the generated models here, for the next run")
     arguments = parser.parse_args()

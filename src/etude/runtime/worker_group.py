@@ -40,6 +40,7 @@ class WorkerGroup:
         self._affinity: OrderedDict[str, int] = OrderedDict()
         self._calls_in_flight = [0] * len(placements)
         self._next_rank = 0
+        self._have_joined = False
 
     async def start(self, log_dir: Path) -> None:
         size = len(self._placements)
@@ -97,7 +98,8 @@ class WorkerGroup:
             client: dataclasses.replace(request, gpu=place.gpu, ranks_on_machine=hosts.count(place.host))
             for client, place in zip(self._clients, self._placements, strict=True)
         }
-        if request.trainable and is_sharded(size := len(hosts)):
+        if request.trainable and is_sharded(size := len(hosts)) and not self._have_joined:
+            self._have_joined = True
             port = await self._clients[0].call("open_store", hosts[0])
             await asyncio.gather(
                 *(

@@ -16,6 +16,8 @@ from support.engines import serve
 from support.projects import find_processes, write_rows
 
 import etude
+from etude.processes.child import start_module
+from etude.runtime import placement
 
 TESTS = Path(support.__file__).parents[1]
 DEMONSTRATION = [{"role": "user", "content": "Task 1"}, {"role": "assistant", "content": "abcd"}]
@@ -68,6 +70,24 @@ def test_a_run_on_vllm_services_learns_and_resumes(vllm_project):
     assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.2
     assert not find_processes(os.getpid(), "support.engines")
     assert not list(vllm_project.run.path.glob(".sampler*"))
+
+
+def test_two_ranks_train_through_a_server_that_dies_in_an_nccl_transfer(vllm_project, monkeypatch):
+    """Real model processes, which must leave a broadcast that nobody receives."""
+
+    async def launch(name, module, *rest, **options):
+        module = module.replace("etude.runtime.model_process", "support.engines.fake_gpu")
+        return await start_module(name, module, *rest, **options)
+
+    monkeypatch.setattr(placement, "start_module", launch)
+    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
+    monkeypatch.setenv("STAND_IN_DIES_ONCE", str(marker := vllm_project.folder / "died"))
+    settings = ["cluster.devices=2", "services.0.replicas=2", "train.steps=4"]
+    etude.train(vllm_project.config, [*settings, "agent.scorer=agent.py:wandering_score"])
+    rows, log = vllm_project.run.metrics.read(), (vllm_project.run.logs / "run.log").read_text()
+    assert marker.exists() and log.count("by NCCL") == 2 and "through the disk" not in log
+    assert [(row["updates"], row["sync_s"] > 0) for row in rows] == [(1, False), *[(1, True)] * 3]
+    assert max(row["logprob_gap"] for row in rows) < 1e-4
 
 
 def test_an_asynchronous_lora_run_with_a_warm_start_on_sglang_urls(project, sglang_servers):

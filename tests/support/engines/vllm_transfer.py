@@ -2,11 +2,14 @@
 
 import asyncio
 import base64
+import contextlib
 import ctypes
 import io
 import itertools
 import math
+import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 
@@ -71,6 +74,10 @@ class TransferEngine:
         fields = {"names", "dtype_names", "shapes", *_UPDATE_FIELDS[self.backend]}
         self._check_fields(update_info, fields, takes_packed=self._server.is_0_26)
         self.buckets += 1
+        if self.updates == 2 and (marker := self._server.environment.get("STAND_IN_DIES_ONCE")):
+            with contextlib.suppress(FileExistsError):
+                Path(marker).touch(exist_ok=False)
+                os._exit(1)
         self.is_stalled = self.buckets == self.stall_at
         await until(lambda: self.buckets != self.stall_at, deadline_s=None)
         parts = self._unpack(update_info) if self.backend == "ipc" else None
