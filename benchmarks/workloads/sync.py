@@ -18,7 +18,7 @@ _VLLM = (
     f"--logprobs-mode processed_logprobs --enforce-eager --max-model-len {_CONTEXT} --max-num-seqs 32 "
     "--kv-cache-memory-bytes 1G --gpu-memory-utilization 0.05"  # it asks that this share is free
 )
-_SGLANG = f"--disable-cuda-graph --context-length {2 * _CONTEXT} --max-total-tokens 8192"
+_SGLANG = f"--context-length {2 * _CONTEXT} --max-total-tokens 8192"
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _ENVIRONMENTS = {
     "ipc": {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"},

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import gc
 import re
 
 import pytest
@@ -75,10 +76,10 @@ async def compare_second_steps(workers, request, architecture, folder):
         assert (await workers.learn(batch)).updates == 1
         checkpoint.mkdir(parents=True)
         await workers.save(checkpoint)
-    resuming = dataclasses.replace(request, checkpoint=checkpoints[0])
-    alone = await asyncio.to_thread(load_parts, resuming, lambda: None)
+    gc.collect()  # the last case's CUDA graphs must not be freed during a capture
+    alone = load_parts(dataclasses.replace(request, checkpoint=checkpoints[0]), lambda: None)
     assert alone.info.path == workers.info.path
-    await asyncio.to_thread(alone.learner.learn, batches[1])
+    alone.learner.learn(batches[1])
     one, two = (Snapshot.of(alone.learner).copy_to_host() for _ in range(2))
     two.restore(checkpoints[1], with_weights=True)
     # Had the first step's weights not been restored, most would be off by LR.
