@@ -130,6 +130,23 @@ async def test_a_server_that_hangs_in_a_transfer_is_given_up_and_the_other_is_no
 
 
 @rig_test
+async def test_a_run_that_is_stopped_in_a_transfer_leaves_its_server_fit_for_the_next(rig):
+    server = await serve(rig, "nccl")
+    sampler = await rig.start()
+    server.transfer.stall_at = server.transfer.buckets + 2
+    updating = asyncio.create_task(rig.update())
+    await until(lambda: server.transfer.is_stalled)
+    updating.cancel()
+    server.transfer.stall_at = None
+    await asyncio.wait([updating])
+    assert server.transfer.is_active  # as it is only after a whole bucket
+    await sampler.stop()
+    await rig.start()
+    await assert_version(rig, 0)
+    assert not files(rig)
+
+
+@rig_test
 async def test_a_restarted_server_never_gets_a_mix_of_two_versions(rig):
     first = await serve(rig, "nccl")
     await rig.start()

@@ -47,7 +47,7 @@ class TransferEngine:
         self.refused_name = None
         self.is_half_loaded = False
         self._server = server
-        self._is_active = self._is_packed = False
+        self.is_active = self._is_packed = False
         self._workers = []
 
     async def init_weight_transfer_engine(self, init_info):
@@ -63,14 +63,14 @@ class TransferEngine:
             await self._receive(4)
 
     async def start_weight_update(self):
-        if self._is_active:
+        if self.is_active:
             raise RuntimeError("start_weight_update called while a weight update is already active.")
-        self._is_active = self.is_half_loaded = True
+        self.is_active = self.is_half_loaded = True
 
     async def update_weights(self, update_info):
-        if not self._is_active:
+        if not self.is_active:
             raise RuntimeError("start_weight_update must be called before update_weights.")
-        self._is_active = False  # as after any error
+        self.is_active = False  # as after any error
         fields = {"names", "dtype_names", "shapes", *_UPDATE_FIELDS[self.backend]}
         self._check_fields(update_info, fields, takes_packed=self._server.is_0_26)
         self.buckets += 1
@@ -86,12 +86,12 @@ class TransferEngine:
             if name == self.refused_name:
                 raise ValueError(f"There is no module or parameter named {name!r}")
             self._server.model.load({name: np.frombuffer(data, dtype).reshape(shape)})
-        self._is_active = True
+        self.is_active = True
 
     async def finish_weight_update(self):
-        if not self._is_active:
+        if not self.is_active:
             raise RuntimeError("finish_weight_update called without a matching start_weight_update.")
-        self._is_active = self.is_half_loaded = False
+        self.is_active = self.is_half_loaded = False
         self.updates += 1
 
     def close(self):

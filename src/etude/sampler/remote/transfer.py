@@ -5,7 +5,7 @@ import contextlib
 import itertools
 from typing import Any
 
-from etude.processes.concurrency import run_together
+from etude.processes.concurrency import cancel_all, run_together
 from etude.sampler.remote.http_client import EngineHttpClient, EngineTimeout, RemoteError
 from etude.sampler.remote.weights import SenderRequest, TransferFailed, Weights, WeightsOutdated
 
@@ -13,6 +13,8 @@ BACKEND_FIX = (
     """start it with --weight-transfer-config '{"backend": "nccl"}', or with "ipc" if it shares the """
     "learner's GPU"
 )
+
+_GRACE_S = 5.0
 
 _sender_ids = itertools.count()
 
@@ -54,7 +56,7 @@ class VllmTransfer:
 
     async def _send_buckets(self, weights: Weights, sender: int) -> None:
         try:
-            await self._http.call("POST", "/start_weight_update")
+            await self._start_update()
             while info := await weights.learner.step_sender(sender, "stage"):
                 body = {"update_info": info | self._update_fields}
                 await self._together(weights, sender, "send", "/update_weights", body)
@@ -65,6 +67,15 @@ class VllmTransfer:
                 await self._abandon_update(server_failed=isinstance(error, RemoteError))
             raise
         await self._http.call("POST", "/finish_weight_update")
+
+    async def _start_update(self) -> None:
+        try:
+            await self._http.call("POST", "/start_weight_update")
+        except RemoteError as error:
+            if "already active" not in str(error):
+                raise
+            await self._http.call("POST", "/finish_weight_update")  # that of a run that was stopped
+            await self._http.call("POST", "/start_weight_update")
 
     async def _abandon_update(self, server_failed: bool) -> None:
         """Half-loaded layers would spoil the next load, and only a finish resets them."""
@@ -81,8 +92,14 @@ class VllmTransfer:
             await weights.learner.step_sender(sender, step)
 
         async with weights.learners_turn:  # or the wait for another server would count against this one
+            both = asyncio.create_task(run_together([self._http.call("POST", path, body), learners_half()]))
             try:
-                async with asyncio.timeout(self._http.timeout_s):
-                    await run_together([self._http.call("POST", path, body), learners_half()])
-            except TimeoutError:
-                raise EngineTimeout(self._http.timeout_s) from None
+                await asyncio.wait([both], timeout=self._http.timeout_s)
+                if not both.done():
+                    raise EngineTimeout(self._http.timeout_s)
+                both.result()
+            except asyncio.CancelledError:  # a server that is left in a broadcast hangs until it is restarted
+                await asyncio.wait([both], timeout=_GRACE_S)
+                raise
+            finally:
+                await cancel_all([both])
