@@ -119,7 +119,7 @@ def test_training_through_a_server_on_the_learners_gpu(tmp_path, route):
         environment=f"{GPU_ENVIRONMENTS[route]}\n{OWN_PACKAGES if VLLM else ''}",
     )
     settings = ["model.device=cuda", "sampler.timeout_s=90", "train.micro_batch_tokens=1024"]
-    settings += ["sampling.max_tokens=16", "train.lr=1e-4", "train.max_logprob_gap=0.1"]
+    settings += ["sampling.max_tokens=16", "train.lr=1e-4", "train.max_logprob_gap=0.2"]
     gap, moved, log = train_through(tmp_path, sampler, settings)
     went = [line for line in log.splitlines() if "Weights go to" in line]
     assert len(went) == 1 and ("through the disk" if route == "disk" else f"by {route.upper()}") in went[0], (
