@@ -35,6 +35,7 @@ def _step(
     mean += (gradient - mean) * mean_share
     square += (gradient * gradient - square) * square_share
     master = master * decay - rate * mean / (tl.sqrt(square * unbias) + eps)
+    tl.debug_barrier()  # where tensors are aligned differently, another thread zeroes this one's gradient
     tl.store(masters + at, master, inside)
     tl.store(gradients + at, 0.0, inside)
     tl.store(means + at, mean, inside)
