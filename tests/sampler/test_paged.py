@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import pytest
@@ -110,6 +111,25 @@ def test_a_graph_is_captured_when_freed_blocks_hold_all_the_memory():
     out.zero_()
     replay()
     assert out == 1
+
+
+@pytest.mark.gpu
+def test_a_graph_that_becomes_garbage_does_not_spoil_a_capture():
+    out = torch.zeros((), device="cuda")
+    held = [[Graphs(out.device).get(out.fill_, 1)]]
+    held[0].append(held[0])  # a cycle, which only the collector frees
+
+    def work(size):
+        if torch.cuda.is_current_stream_capturing():
+            held.clear()
+            if gc.isenabled():  # then any allocation might do this
+                gc.collect()
+        out.fill_(size)
+
+    replay = Graphs(out.device).get(work, 2)
+    out.zero_()
+    replay()
+    assert out == 2 and not held and gc.isenabled()
 
 
 def test_a_reply_depends_only_on_its_seed():

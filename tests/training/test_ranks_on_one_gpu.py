@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import functools
-import gc
 import re
 
 import pytest
@@ -76,7 +75,6 @@ async def compare_second_steps(workers, request, architecture, folder):
         assert (await workers.learn(batch)).updates == 1
         checkpoint.mkdir(parents=True)
         await workers.save(checkpoint)
-    gc.collect()  # the last case's CUDA graphs must not be freed during a capture
     alone = load_parts(dataclasses.replace(request, checkpoint=checkpoints[0]), lambda: None)
     assert alone.info.path == workers.info.path
     alone.learner.learn(batches[1])

@@ -1,8 +1,10 @@
 """CUDA graphs, captured on first use."""
 
+import contextlib
 import functools
+import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,7 +45,7 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         # Not `torch.cuda.graph`, which empties the allocator's cache every time.
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _no_garbage_collection():
             work()  # compiles kernels and sets up libraries, neither of which can be captured
             _release_freed_blocks_if_short(self._stream.device)
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -53,6 +55,18 @@ class Graphs:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
         return graph.replay
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing another sampler's graph would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _release_freed_blocks_if_short(device: torch.device) -> None:
