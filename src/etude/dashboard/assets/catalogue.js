@@ -33,6 +33,7 @@ export const TIME_PARTS = [
   ["learn_s", "Learning"],
   ["agent_wait_s", "Waiting for agents"],
   ["save_s", "Saving"],
+  ["sync_s", "Sending weights"],
 ];
 
 const SHOWN_ELSEWHERE = ["step", "reward_mean", "signal_share", ...TIME_PARTS.map(([key]) => key)];

@@ -148,7 +148,7 @@ export function timeBar(run, named) {
     name,
     seconds: total(run.metrics[key] ?? []),
     color: `var(--part-${index})`,
-  }));
+  })).filter((part) => part.seconds > 0);
   const all = total(parts.map((part) => part.seconds));
   if (!all) return null;
   return el(
@@ -157,7 +157,7 @@ export function timeBar(run, named) {
     el(
       "div.bar",
       {},
-      parts.map((p) => p.seconds > 0 && el("i", { "--color": p.color, "--share": p.seconds / all })),
+      parts.map((p) => el("i", { "--color": p.color, "--share": p.seconds / all })),
     ),
     el(
       "div.legend",
