@@ -48,6 +48,12 @@ def export(
         say(base)
     hold.release()
     export_options(run_dir, out_dir)
+    if rounding is None:
+        say(
+            f"Exported {found.state.name} to {out_dir}. Reloaded, it has the same tensors. Its logits were "
+            "not checked, because the model is too large to run in this machine's memory."
+        )
+        return
     but = "" if dtype == DtypeName.FLOAT32 else f", but for rounding, which moved one by up to {rounding:.2g}"
     say(f"Exported {found.state.name} to {out_dir}. Reloaded, it gives the same logits{but}.")
 
