@@ -158,6 +158,7 @@ def test_fp8_blocks_are_scaled_even_where_the_gpu_has_fp8(tmp_path, monkeypatch)
     assert out[hub.MTP].tolist() == [[0.75] * 4] * 4
     assert out.keys() == hub.read_tensors(plain).keys()
     assert hub.read_config(tmp_path / "out") == hub.read_config(plain)
+    hub.assert_reads_as_it_loads(base)
 
 
 def test_fp8_with_one_scale_for_a_matrix_as_ministral_ships(tmp_path):
@@ -191,6 +192,7 @@ def test_mxfp4_as_gpt_oss_ships(tmp_path):
     expected = torch.tensor([3.0, -8.0] * 16 + [0.375, -1.0] * 16)[None, :, None].expand(6, 64, 64)
     assert torch.equal(model.get_parameter(name), expected)
     assert hub.assert_same_layout(written(model, tmp_path / "out"), plain) == [name]
+    hub.assert_reads_as_it_loads(base)
 
 
 @pytest.mark.parametrize(

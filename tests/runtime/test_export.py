@@ -1,4 +1,4 @@
-"""`etude export --dtype`."""
+"""`etude export --dtype`, and the export of a model that is too large to run."""
 
 import pytest
 import torch
@@ -9,10 +9,13 @@ from support.projects import Project
 
 import etude
 from etude.model.files import load_model
+from etude.runtime import export
 
 
 @pytest.mark.parametrize(("family", "settings"), [("deepseek_v3", []), ("qwen3_5", ["model.lora_rank=2"])])
-def test_bfloat16_is_the_float32_export_rounded_at_half_the_size(family, settings, tmp_path):
+def test_bfloat16_is_the_float32_export_rounded_and_by_layers_both_are_the_same(
+    family, settings, tmp_path, monkeypatch
+):
     project = Project(tmp_path, hub.save_as_on_the_hub(tmp_path / "base", family))
     etude.train(project.config, ["train.steps=1", *settings])
     succeed("export", project.run.path, tmp_path / "wide")
@@ -37,3 +40,15 @@ def test_bfloat16_is_the_float32_export_rounded_at_half_the_size(family, setting
         succeed("export", project.run.path, tmp_path / "adapter", "--adapter", "--dtype", "bfloat16")
         adapter = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
         assert {tensor.dtype for tensor in adapter.values()} == {torch.bfloat16}
+
+    monkeypatch.setattr(export, "available_memory", lambda: 0)
+    cases = {"wide": [], "out": ["--dtype", "bfloat16"], "adapter": ["--adapter", "--dtype", "bfloat16"]}
+    for name, flags in list(cases.items())[: 3 if settings else 2]:
+        said = succeed("export", project.run.path, parts := tmp_path / f"{name}-in-parts", *flags).stdout
+        assert "logits were not checked" in " ".join(said.split())
+        if name == "adapter":
+            torch.testing.assert_close(load_file(parts / "adapter_model.safetensors"), adapter)
+        else:
+            torch.testing.assert_close(hub.read_tensors(parts), hub.read_tensors(tmp_path / name))
+            assert hub.read_config(parts) == hub.read_config(tmp_path / name)
+            hub.load_in_its_class(parts)

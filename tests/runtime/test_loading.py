@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,7 @@ from etude.model.device import choose_device
 from etude.model.files import load_model
 from etude.runtime.model_process import loading, server
 from etude.runtime.model_process.protocol import LoadRequest
+from etude.sampler.embedded.paged import PagedSampler
 from etude.sampler.protocol import SampleRequest
 
 
@@ -70,3 +72,13 @@ def test_a_gpu_that_torch_cannot_use_stops_the_run_unless_the_cpu_was_asked_for(
     with pytest.raises(ConfigError, match=f"pip install .*torch.*{index}"):
         choose_device("auto")
     assert choose_device("cpu").type == "cpu"
+
+
+def test_with_servers_no_sampler_outlives_the_trial(model_dir):
+    def samplers():
+        return {id(found) for found in gc.get_objects() if type(found) is PagedSampler}
+
+    earlier = samplers()
+    request = LoadRequest(str(model_dir), "cpu", None, trainable=True, on_servers=True)
+    parts = loading.load_parts(request, lambda: None)
+    assert samplers() <= earlier and "cache" not in parts.info.memory_plan

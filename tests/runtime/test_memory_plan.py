@@ -74,6 +74,9 @@ def on_a_gpu(tmp_path_factory):
         ("8B", 23.5, {"lora_rank": 16, "four_bit": True}, False, 6.7),
         ("8B", 23.5, {"lora_rank": 16}, False, 16.0),  # its passes are small, but the host would not help
         ("8B", 78.5, {"sharded": True, "ranks": 4}, True, 30.5),
+        ("32B", 78.5, {"sharded": True, "ranks": 32, "on_servers": True}, False, 15.3),
+        ("32B", 78.5, {"sharded": True, "ranks": 32, "on_servers": True, "has_kl": True}, False, 17.2),
+        ("32B", 78.5, {"sharded": True, "ranks": 8, "on_servers": True, "lora_rank": 16}, False, 7.9),
     ],
 )
 def test_the_state_goes_to_the_host_only_where_that_pays(on_a_gpu, name, gib, fields, on_host, held_gib):
@@ -94,6 +97,9 @@ def test_the_state_goes_to_the_host_only_where_that_pays(on_a_gpu, name, gib, fi
         ("8B", 78.5, {"has_critic": True}, "a train.algorithm with no critic"),
         ("32B", 23.5, {"trains": False}, 'model.quantization = "4bit", with `etude infer`'),
         ("32B", 7.5, {}, None),
+        ("32B", 78.5, {"sharded": True, "ranks": 16}, "sampling servers in [sampler]"),
+        ("32B", 78.5, {"host_gib": 1024}, "cluster.devices = 8 and sampling servers in [sampler]"),
+        ("8B", 15.5, {"on_servers": True}, "model.lora_rank = 16 and cluster.devices = 4"),
     ],
 )
 def test_a_model_that_cannot_fit_is_told_the_least_changes_that_would(on_a_gpu, name, gib, fields, expected):
@@ -101,6 +107,7 @@ def test_a_model_that_cannot_fit_is_told_the_least_changes_that_would(on_a_gpu, 
         plan_memory(on_a_gpu(name, gib, **fields))
     options = [line.strip() for line in str(refusal.value).splitlines()[1:]]
     assert expected in options if expected else not options
+    assert not any("4bit" in option and ("servers" in option or "on_servers" in fields) for option in options)
     assert not any(a != b and {*a.split(" and ")} < {*b.split(" and ")} for a in options for b in options)
 
 

@@ -6,6 +6,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from etude.model.files import load_model
+from etude.model.lazy_model import open_model
 from support.families import FAMILIES, save_tiny_family
 
 IDS = torch.arange(3, 23)[None]
@@ -68,3 +70,17 @@ def assert_same_layout(folder, base):
     changed = [name for name in ours if not torch.equal(ours[name], theirs[name])]
     assert not [name for name in changed if name == MTP or any(tower in name for tower in TOWERS)]
     return changed
+
+
+def assert_reads_as_it_loads(folder, **options):
+    lazy, expected = open_model(str(folder), **options), load_model(str(folder), torch.float32, **options)
+    assert type(lazy.model) is type(expected)
+    assert all(p.untyped_storage().nbytes() == 4 for p in lazy.model.parameters())
+    assert dict(lazy.model.named_parameters()).keys() == dict(expected.named_parameters()).keys()
+    for name, tensor in lazy.read(lazy.unread()):
+        lazy.model.get_parameter(name).data = tensor.float()
+    with torch.no_grad():
+        torch.testing.assert_close(lazy.model(IDS).logits, expected(IDS).logits)
+    assert lazy.model.hub_layout.renamed == expected.hub_layout.renamed
+    assert lazy.model.hub_layout.untrained.keys() == expected.hub_layout.untrained.keys()
+    return lazy

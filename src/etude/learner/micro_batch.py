@@ -1,6 +1,8 @@
 """The size of a micro-batch: how many tokens one forward and backward pass may hold."""
 
+import functools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +17,7 @@ from etude.model.decoder import Decoder
 from etude.model.device import free_memory
 from etude.model.four_bit import quantized_weights
 from etude.model.policy import Model, last_logits_only
+from etude.model.sizes import ModelSizes
 
 # Past these sizes a pass is no faster for each token.
 _ENOUGH_TOKENS = {"cuda": 24576, "cpu": 1536}
@@ -56,28 +59,49 @@ class MicroBatchLimits:
 def choose_micro_batch_limits(
     model: Model, decoder: Decoder | None, tokens: int | None = None, sharded: bool = False
 ) -> MicroBatchLimits:
-    token_bytes = _activation_bytes(model, decoder)
-    free = free_memory(model.device)
+    limits = measure_pass(model, decoder, tokens, sharded)
+    return limits(free_memory(model.device))
+
+
+def measure_pass(
+    model: Model, decoder: Decoder | None, tokens: int | None, sharded: bool = False, gathering: int = 0
+) -> Callable[[int], MicroBatchLimits]:
+    """Returns the limits as a function of the free bytes. It does not keep the model alive."""
+    token_bytes, device = _activation_bytes(model, decoder), model.device
     head = model.get_output_embeddings().weight
     # The kernels keep logits in the model's type. PyTorch makes float32 copies of them.
     logit_bytes = len(head) * (2 if decoder and decoder.uses_kernels else 4)
-    overhead = pass_overhead(
-        model.device,
-        free,
+    overhead = functools.partial(
+        pass_overhead,
         trained_head=head.requires_grad * head.nbytes,
         gathered=sharded * sum(parameter.nbytes for parameter in model.parameters()),
         dequantized=max((w.shape.numel() for w in quantized_weights(model)), default=0) * head.itemsize,
         has_softcap=bool(decoder and decoder.architecture.logit_softcap),
     )
-    kept = max(1, tokens_that_fit(free - overhead, token_bytes))
-    return MicroBatchLimits(
-        tokens or min(kept, _ENOUGH_TOKENS[model.device.type]),
-        kept,
-        max(_FEWEST_LOGIT_ROWS, _logits_bytes(model.device, free) // logit_bytes),
-        0.0 if decoder else _PLAIN_BYTES_PER_LOGIT * len(head) / token_bytes,
-        largest_pass(model.device, tokens),
-        _prefix_bytes(decoder) / token_bytes if decoder else 0.0,
-    )
+    logit_cost = 0.0 if decoder else _PLAIN_BYTES_PER_LOGIT * len(head) / token_bytes
+    prefix_cost = _prefix_bytes(decoder) / token_bytes if decoder else 0.0
+
+    def limits(free: int) -> MicroBatchLimits:
+        kept = max(1, tokens_that_fit(free - gathering - overhead(device, free), token_bytes))
+        return MicroBatchLimits(
+            tokens or min(kept, _ENOUGH_TOKENS[device.type]),
+            kept,
+            max(_FEWEST_LOGIT_ROWS, _logits_bytes(device, free) // logit_bytes),
+            logit_cost,
+            largest_pass(device, tokens),
+            prefix_cost,
+        )
+
+    return limits
+
+
+def gathering_bytes(sizes: ModelSizes, dtype: torch.dtype, trains_all: bool) -> int:
+    """What FSDP2 holds at once of a model of which a rank has only its shard."""
+    width = dtype.itemsize
+    gradient = trains_all * (width + 4)  # and its float32 copy, which is reduced
+    # Gathered weights arrive in a buffer and are copied out of it, and the next layer's arrive meanwhile.
+    in_a_layer = sizes.outside_layers * 2 * width + sizes.largest_layer * (3 * width + gradient)
+    return max(in_a_layer, sizes.outside_layers * (width + gradient))
 
 
 def pass_overhead(

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from etude.errors import RunError
 from etude.learner.optimizer import Optimizer
 from etude.learner.process_group import ProcessGroup
-from etude.model.policy import Model, Policy
+from etude.model.lazy_model import LazyModel, on_device, placeholder
+from etude.model.policy import Model, Policy, text_layers, towers
+from etude.model.projections import keep_weights_apart
 
 
 class Root(nn.Module):
@@ -38,16 +41,50 @@ def shard(model: Model, device: torch.device, dtype: torch.dtype) -> Policy:
     frozen = {parameter for parameter in model.parameters() if not parameter.requires_grad}
     for parameter in frozen:
         parameter.data = parameter.data.to(device, dtype)
+    layer_types = getattr(model, "_no_split_modules", None) or ()
+    layers = (module for module in model.modules() if type(module).__name__ in layer_types)
+    trained = (layer for layer in layers if not frozen.issuperset(layer.parameters()))
+    return _shard_layers(model, trained, frozen, device, dtype)
+
+
+@torch.no_grad()
+def load_shard(lazy: LazyModel, device: torch.device, dtype: torch.dtype) -> Policy:
+    """Shards the frozen weights too, and reads this rank's part of each. Towers are not read."""
+    model, unread = lazy.model, lazy.unread()
+    keep_weights_apart(model)
+    whole = {parameter for name in towers(model) for parameter in model.get_submodule(name).parameters()}
+    for parameter in whole:
+        parameter.data = placeholder(parameter.shape, device, dtype)
+    for scalar in (p for p in model.parameters() if not p.ndim and not p.requires_grad):  # FSDP2 takes none
+        scalar.data = on_device(scalar, device, dtype)
+        whole.add(scalar)
+    policy = _shard_layers(model, text_layers(model), whole, device, dtype)
+    for name, tensor in lazy.read(unread):
+        own: Any = model.get_parameter(unread[name])
+        if hasattr(own, "to_local"):
+            rows = math.ceil(len(tensor) / dist.get_world_size())
+            own, tensor = own.to_local(), tensor[rows * dist.get_rank() :][:rows]
+        own.copy_(tensor)
+    return policy
+
+
+def _shard_layers(
+    model: Model,
+    layers: Iterable[nn.Module],
+    whole: set[nn.Parameter],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Policy:
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     root = Root(model.eval())
-    layer_types = getattr(model, "_no_split_modules", None) or ()
-    layers = (module for module in model.modules() if type(module).__name__ in layer_types)
-    for unit in [*(layer for layer in layers if not frozen.issuperset(layer.parameters())), root]:
+    for unit in [*layers, root]:
         for parameter in unit.parameters():
-            if parameter.requires_grad and type(parameter) is nn.Parameter:
-                parameter.data = parameter.data.to(device, torch.float32, copy=True)
-        fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True, ignored_params=frozen)
+            if parameter not in whole and type(parameter) is nn.Parameter:
+                parameter.data = on_device(
+                    parameter, device, torch.float32 if parameter.requires_grad else dtype
+                )
+        fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True, ignored_params=whole)
     masters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
     return Policy(model, masters, root)
 

@@ -21,8 +21,6 @@ from etude.trie import SharedSequence, Trie, token_array
 
 @dataclasses.dataclass(frozen=True)
 class LocalTeacher:
-    """Every rank has the whole of it, so running it is never a collective."""
-
     network: Network
     student_vocab_size: int
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,14 @@ from transformers.utils.hub import cached_file
 
 from etude.errors import ConfigError, EtudeError, explain_untrusted_code
 from etude.model import four_bit, lora, quantized
-from etude.model.hub_layout import PROCESSOR_FILES, HubLayout, read_beside_shards
+from etude.model.hub_layout import PROCESSOR_FILES, HubLayout, Shapes, read_beside_shards
 from etude.model.policy import Model, towers
 from etude.model.tensor_files import find_weights, read_into, read_shards, stored_names
 from etude.store.layout import ADAPTER_CONFIG_FILE, PROGRESS_FILE, SHARDED_WEIGHTS, WEIGHTS_FILE
 
 
 @dataclass(frozen=True)
-class _Source:
+class ModelSource:
     path: str
     revision: str
     trust_remote_code: bool
@@ -60,20 +60,20 @@ def load_model(
 
     A model with towers loads in its own class. `text_only` takes its `...ForCausalLM` class, if it has one.
     """
-    return _load(_Source(path, revision, trust_remote_code, text_only), dtype, merge)
+    return _load(ModelSource(path, revision, trust_remote_code, text_only), dtype, merge)
 
 
 def empty_model(
     path: str, *, revision: str = "main", trust_remote_code: bool = False, text_only: bool = False
 ) -> Model:
     """What `load_model` would give, on the meta device and with no adapter. It reads only configs."""
-    source = _Source(path, revision, trust_remote_code, text_only)
+    source = ModelSource(path, revision, trust_remote_code, text_only)
     while (Path(source.path) / ADAPTER_CONFIG_FILE).is_file():
-        with _explained(source):
-            source = _base_of(source)
-    with _explained(source):
-        config, _ = _read_config(source)
-        return _empty(source, _auto_class(config, source.text_only), config)
+        with explaining_errors(source):
+            source = base_of(source)
+    with explaining_errors(source):
+        config, _ = read_config(source)
+        return on_meta(source, auto_class(config, source.text_only), config)
 
 
 def runs_in_four_bits(path: str) -> bool:
@@ -88,15 +88,15 @@ def is_text_only(folder: Path) -> bool:
     return not any({"language_model", "text_model"} & {*name.split(".")} for name in stored_names(weights))
 
 
-def _load(source: _Source, dtype: torch.dtype | str, merge: bool = True) -> Model:
-    with _explained(source):
+def _load(source: ModelSource, dtype: torch.dtype | str, merge: bool = True) -> Model:
+    with explaining_errors(source):
         if (Path(source.path) / ADAPTER_CONFIG_FILE).is_file():
             return _load_adapted(source, dtype, merge)
         return _load_whole(source, dtype)
 
 
 @contextlib.contextmanager
-def _explained(source: _Source) -> Iterator[None]:
+def explaining_errors(source: ModelSource) -> Iterator[None]:
     try:
         yield
     except EtudeError:
@@ -109,7 +109,7 @@ def _explained(source: _Source) -> Iterator[None]:
         ) from error
 
 
-def _read_config(source: _Source) -> tuple[Any, dict[str, Any] | None]:
+def read_config(source: ModelSource) -> tuple[Any, dict[str, Any] | None]:
     """And, apart from it, how the files are quantized."""
     path = source.path
     if source.find(ADAPTER_CONFIG_FILE):  # transformers would apply it, without merging it
@@ -121,45 +121,59 @@ def _read_config(source: _Source) -> tuple[Any, dict[str, Any] | None]:
     return config, quantized.take_quantization(config, path)
 
 
-def _load_whole(source: _Source, dtype: torch.dtype | str) -> Model:
+def _load_whole(source: ModelSource, dtype: torch.dtype | str) -> Model:
     path = source.path
-    config, quantization = _read_config(source)
-    auto = _auto_class(config, source.text_only)
+    config, quantization = read_config(source)
+    auto = auto_class(config, source.text_only)
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     if (shards := Path(path) / SHARDED_WEIGHTS).is_dir():
         shapes, stored = read_beside_shards(shards)
         model, report = _from_tensors(source, auto, config, stored | read_shards(shards), options)
     else:
-        stored = _read_weights(source)
+        stored = map_weights(source)
         if quantization:
             wanted = dtype if isinstance(dtype, torch.dtype) else torch.bfloat16
             stored = quantized.dequantize(stored, quantization, wanted)
-        _require_plain(stored, path)
+        require_plain(stored, path)
         shapes = {name: list(tensor.shape) for name, tensor in stored.items()}
         if quantization:
             model, report = _from_tensors(source, auto, config, dict(stored), options | {"dtype": wanted})
         else:
             model, report = auto.from_pretrained(path, config=config, **options, **source.options)
+    keep_layout(source, model, config, shapes, stored, report["missing_keys"])
+    return model
+
+
+def keep_layout(
+    source: ModelSource,
+    model: Model,
+    config: Any,
+    shapes: Shapes,
+    stored: Mapping[str, Tensor],
+    absent: Collection[str],
+) -> None:
+    """Notes on the model how it lay on disk. Raises if the files lack a weight that text needs."""
+    path = source.path
     # Some models are published without their towers, and text does not need them.
     optional = tuple(f"{name}." for name in towers(model))
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(optional)):
+    if missing := sorted(name for name in absent if not name.startswith(optional)):
         raise ConfigError(
             f"The model {path} has no weights for {missing[0]} ({len(missing)} missing in all). "
             "Download it again, or set model.path to a complete causal language model."
         )
-    model.missing_tower_weights = sorted(report["missing_keys"])
-    if auto is not _auto_class(config, text_only=False) and type(model.config) is not type(config):
+    model.missing_tower_weights = sorted(absent)
+    is_text_class = auto_class(config, source.text_only) is not auto_class(config, text_only=False)
+    if is_text_class and type(model.config) is not type(config):
         HubLayout.attach(model, {}, {}, {})  # its files are those of another class
-        return model
+        return
     files = {name: file.read_bytes() for name in PROCESSOR_FILES if (file := source.find(name))}
     HubLayout.attach(model, shapes, stored, files)
     if (Path(path) / PROGRESS_FILE).is_file():  # a mapped file would fill the disk even after it is pruned
         untrained = model.hub_layout.untrained
         untrained |= {name: tensor.clone() for name, tensor in untrained.items()}
-    return model
 
 
-def _auto_class(config: Any, text_only: bool) -> Any:
+def auto_class(config: Any, text_only: bool) -> Any:
     text_only = text_only or any(name.endswith("ForCausalLM") for name in config.architectures or ())
     has_towers = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -168,7 +182,7 @@ def _auto_class(config: Any, text_only: bool) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _read_weights(source: _Source) -> dict[str, Tensor]:
+def map_weights(source: ModelSource) -> dict[str, Tensor]:
     """Under their names on disk. The files are mapped, not read."""
     for name in (WEIGHTS_FILE, "pytorch_model.bin"):
         if whole := source.find(name):
@@ -183,7 +197,7 @@ def _read_weights(source: _Source) -> dict[str, Tensor]:
     raise FileNotFoundError(f"{WEIGHTS_FILE} is missing, or cannot be downloaded")
 
 
-def _require_plain(stored: dict[str, Tensor], path: str) -> None:
+def require_plain(stored: dict[str, Tensor], path: str) -> None:
     """Cast without its scales, such a weight would make a broken model that still runs."""
     for name, tensor in stored.items():
         is_weight = tensor.ndim > 1 and name.endswith(("weight", "_proj", "_blocks"))
@@ -191,25 +205,28 @@ def _require_plain(stored: dict[str, Tensor], path: str) -> None:
             raise quantized.refusal(path, f"to {str(tensor.dtype).removeprefix('torch.')} in {name}")
 
 
-def _empty(source: _Source, auto: Any, config: Any) -> Model:
+def on_meta(source: ModelSource, auto: Any, config: Any, **options: Any) -> Model:
     code = {"code_revision": source.revision} if config._auto_class else {}
     with torch.device("meta"):
-        return auto.from_config(config, trust_remote_code=source.trust_remote_code, **code)
+        return auto.from_config(config, trust_remote_code=source.trust_remote_code, **code, **options)
 
 
 def _from_tensors(
-    source: _Source, auto: Any, config: Any, tensors: dict[str, Tensor], options: dict[str, Any]
+    source: ModelSource, auto: Any, config: Any, tensors: dict[str, Tensor], options: dict[str, Any]
 ) -> Any:
-    empty = _empty(source, auto, config)  # only for its class, since the auto classes take no tensors
-    generation = empty.generation_config
-    if file := source.find("generation_config.json"):
-        generation = transformers.GenerationConfig.from_pretrained(file.parent)
+    empty = on_meta(source, auto, config)  # only for its class, since the auto classes take no tensors
+    generation = read_generation_config(source, empty)
     return type(empty).from_pretrained(
         None, config=empty.config, state_dict=tensors, generation_config=generation, **options
     )
 
 
-def _base_of(adapter: _Source) -> _Source:
+def read_generation_config(source: ModelSource, model: Model) -> Any:
+    file = source.find("generation_config.json")
+    return transformers.GenerationConfig.from_pretrained(file.parent) if file else model.generation_config
+
+
+def base_of(adapter: ModelSource) -> ModelSource:
     folder = Path(adapter.path)
     settings = json.loads((folder / ADAPTER_CONFIG_FILE).read_text(encoding="utf-8"))
     path = settings["base_model_name_or_path"]
@@ -223,8 +240,8 @@ def _base_of(adapter: _Source) -> _Source:
     )
 
 
-def _load_adapted(source: _Source, dtype: torch.dtype | str, merge: bool) -> Model:
-    peft, folder, base = lora.import_peft(), Path(source.path), _base_of(source)
+def _load_adapted(source: ModelSource, dtype: torch.dtype | str, merge: bool) -> Model:
+    peft, folder, base = lora.import_peft(), Path(source.path), base_of(source)
     is_checkpoint = (folder / PROGRESS_FILE).is_file()
     merge = merge or not is_checkpoint
     plain = _load(base, torch.float32 if merge else dtype)
@@ -232,15 +249,21 @@ def _load_adapted(source: _Source, dtype: torch.dtype | str, merge: bool) -> Mod
         four_bit.round_weights(plain)
     if not is_checkpoint:
         return _merged(peft.PeftModel.from_pretrained(plain, folder))
+    adapted = add_saved_adapter(plain, folder, base.path)
+    return _merged(adapted) if merge else adapted.get_base_model()
+
+
+def add_saved_adapter(plain: Model, folder: Path, base: str) -> Any:
+    """Puts a checkpoint's adapter on the model, and returns peft's wrapper."""
     config = lora.read_config(folder)
     config.base_model_name_or_path = None  # or peft warns where the base was itself an adapter
     targets = copy.copy(config.target_modules)
-    adapted = peft.get_peft_model(plain, config)
+    adapted = lora.import_peft().get_peft_model(plain, config)
     model = adapted.get_base_model()
-    config.base_model_name_or_path, config.target_modules = base.path, targets
+    config.base_model_name_or_path, config.target_modules = base, targets
     weights = {lora.stored_name(name): p.data for name, p in model.named_parameters() if "lora_" in name}
     read_into(weights, find_weights(folder))
-    return _merged(adapted) if merge else model
+    return adapted
 
 
 def _merged(adapted: Any) -> Model:

@@ -5,6 +5,7 @@ On loading, transformers renames tensors, fuses some, and skips those that the c
 
 import copy
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,6 +94,11 @@ class HubLayout:
     def write_beside_shards(self, shards: Path) -> None:
         """Shards have the model's own names. With this, they can be exported without the first model."""
         save_file(self.untrained, shards / _UNTRAINED_FILE, {"shapes": json.dumps(self.shapes)})
+
+
+def layer_of(name: str) -> str:
+    """What the names of one layer's tensors have in common. Any other tensor stands alone."""
+    return re.sub(r"(\.\d+)\..*", r"\1", name)
 
 
 def read_beside_shards(shards: Path) -> tuple[Shapes, dict[str, Tensor]]:

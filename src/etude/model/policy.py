@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.model.pinned import pinned_zeros
 
@@ -65,6 +66,17 @@ def towers(model: Model) -> list[str]:
         if weights and weights.isdisjoint(text) and not any(name.startswith(f"{n}.") for n in found):
             found.append(name)
     return found
+
+
+def text_layers(model: Model) -> list[torch.nn.Module]:
+    """The text model's repeated blocks, none of which lies inside another."""
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    found: dict[str, torch.nn.Module] = {}
+    for name, module in model.get_decoder().named_modules():
+        is_block = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in kinds
+        if is_block and name[-1:].isdigit() and not name.startswith(tuple(found)):
+            found[f"{name}."] = module
+    return list(found.values())
 
 
 def add_value_head(model: Model) -> None:

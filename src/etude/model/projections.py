@@ -13,6 +13,16 @@ from etude.model.lora import ADAPTER, is_adapted
 
 # The attribute of a 16-bit weight on a GPU that holds its float32 gradient, summed over a step's passes.
 TOTAL_GRADIENT = "total_gradient"
+_APART = "etude_weights_apart"
+
+
+def keep_weights_apart(model: torch.nn.Module) -> None:
+    """Gives each weight a product of its own.
+
+    Stacking weights that FSDP2 has gathered copies them, and the backward pass would keep every layer's copy.
+    """
+    for module in model.modules():
+        setattr(module, _APART, True)
 
 
 def _are_contiguous(parts: Sequence[Tensor]) -> bool:
@@ -99,9 +109,10 @@ class Projections:
         self._bases = [module.base_layer for module in modules] if self._adapted else modules
         self._has_bias = self._bases[0].bias is not None
         self._quantized = None
+        self._are_apart = len(modules) > 1 and hasattr(modules[0], _APART)
         if isinstance(self._bases[0], FourBitLinear):  # frozen, so FSDP2 leaves them alone
             self._quantized = _stack_quantized([base.quantized for base in self._bases])
-        else:
+        elif not self._are_apart:
             make_contiguous([base.weight for base in self._bases])
         if self._has_bias:
             make_contiguous([base.bias for base in self._bases])
@@ -122,6 +133,8 @@ class Projections:
     def _base_product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         if self._quantized is not None:
             return self._quantized.linear(rows, bias)
+        if self._are_apart:
+            return torch.cat([linear(rows, base.weight, base.bias) for base in self._bases], 1)
         weights = [base.weight for base in self._bases]
         if self._has_bias or (out := accumulating_linear(rows, weights)) is None:
             out = linear(rows, stacked(weights), bias)

@@ -3,6 +3,7 @@
 transformers dequantizes on some devices only, and only the tensors that the model's class loads.
 """
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -48,6 +49,25 @@ def dequantize(tensors: dict[str, Tensor], settings: dict[str, Any], dtype: torc
             if scale and tensors[scale].is_floating_point():
                 plain[name] = _scaled(tensor, plain.pop(scale), settings.get("weight_block_size")).to(dtype)
     return plain
+
+
+class Dequantized(Mapping[str, Tensor]):
+    """What `dequantize` gives, worked out for each tensor when it is asked for."""
+
+    def __init__(self, tensors: dict[str, Tensor], settings: dict[str, Any], dtype: torch.dtype) -> None:
+        self._tensors, self._settings, self._dtype = tensors, settings, dtype
+        self.on_meta = dequantize({name: t.to("meta") for name, t in tensors.items()}, settings, dtype)
+
+    def __getitem__(self, name: str) -> Tensor:
+        parts = (name + end for end in ("", "_blocks", "_scales", *_FP8_SCALES))
+        stored = {part: self._tensors[part] for part in parts if part in self._tensors}
+        return dequantize(stored, self._settings, self._dtype)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.on_meta)
+
+    def __len__(self) -> int:
+        return len(self.on_meta)
 
 
 def _scaled(weight: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from etude.model.four_bit import quantizable
 from etude.model.lora_targets import target_names, weight_of
-from etude.model.policy import Model, towers
+from etude.model.policy import Model, text_layers, towers
 
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_k")
 
@@ -27,6 +27,8 @@ class ModelSizes:
     activations: int  # that the backward pass keeps for one token. An estimate
     keys_values: int  # of one token, in all layers. An estimate
     context_limit: int | None
+    largest_layer: int
+    outside_layers: int  # of the text model: its embeddings, last norm and head
 
     @classmethod
     def of(cls, model: Model, lora_targets: Sequence[str] | None = None) -> Self:
@@ -40,6 +42,7 @@ class ModelSizes:
         in_towers = sum(p.numel() for name in towers(model) for p in model.get_submodule(name).parameters())
         top_k = next(filter(None, (getattr(config, name, None) for name in _TOP_K_NAMES)), 1)
         packed = [getattr(module, name).numel() for _, module, name in quantizable(model)]
+        layers = [sum(p.numel() for p in layer.parameters()) for layer in text_layers(model)]
         return cls(
             weights=model.num_parameters(),
             text_weights=model.num_parameters() - in_towers,
@@ -58,6 +61,8 @@ class ModelSizes:
             ),
             keys_values=_keys_values(model),
             context_limit=getattr(config, "max_position_embeddings", None),
+            largest_layer=max(layers, default=0),
+            outside_layers=model.num_parameters() - in_towers - sum(layers),
         )
 
 

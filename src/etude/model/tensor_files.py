@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,10 @@ def read_into(tensors: dict[str, Tensor], source: Path) -> None:
                 tensor.copy_(_like(tensor, file.get_tensor(name)))
 
 
-def read_shards(shards: Path) -> dict[str, Tensor]:
-    tensors = {name: torch.empty(t.size, dtype=t.properties.dtype) for name, t in _listing(shards).items()}
+def read_shards(shards: Path, names: Collection[str] | None = None) -> dict[str, Tensor]:
+    """Whole tensors: all of them, or those that are named."""
+    listed = _listing(shards)
+    tensors = {n: torch.empty(listed[n].size, dtype=listed[n].properties.dtype) for n in names or listed}
     read_into(tensors, shards)
     return tensors
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from etude.errors import ConfigError, RunError, explain_untrusted_code
+from etude.processes.machine import available_memory
 from etude.store import layout
 from etude.store.checkpoints import Checkpoint
 
@@ -18,6 +19,7 @@ _NOT_COPIED = (
     *(layout.WEIGHTS_FILE, layout.ADAPTER_FILE, layout.ADAPTER_CONFIG_FILE, layout.SHARDED_WEIGHTS),
     *(layout.OPTIMIZER_FILE, layout.SHARDED_OPTIMIZER, layout.PROGRESS_FILE, layout.QUANTIZATION_FILE),
 )
+_BYTES_TO_RUN = 10  # for each weight: float32, a copy in the layout on disk, and one that is rounded
 _TOLERANCE = 1e-4  # relative to the largest logit: merging an adapter changes the order of sums
 
 
@@ -27,8 +29,9 @@ def export_checkpoint(
     as_adapter: bool = False,
     trust_remote_code: bool = False,
     dtype: str = "float32",
-) -> float:
-    """Returns the most that rounding to `dtype` changed a logit of a test sentence.
+) -> float | None:
+    """Returns the most that rounding to `dtype` changed a logit of a test sentence, or None if the model is
+    too large to run here. Then it is written a layer at a time, and only its tensors are compared.
 
     The run's own settings grant no trust, since someone else may have written its folder.
     """
@@ -40,7 +43,8 @@ def export_checkpoint(
         out_dir.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=out_dir.parent) as scratch:
             draft = Path(scratch) / "model"
-            rounding = _write_and_verify(checkpoint.folder, draft, as_adapter, trust_remote_code, dtype)
+            write = _write_and_verify if _can_run(checkpoint.folder, trust_remote_code) else _write_by_layers
+            rounding = write(checkpoint.folder, draft, as_adapter, trust_remote_code, dtype)
             (ordinary := Path(scratch) / "ordinary").touch()
             for weights in draft.glob("*.safetensors"):  # the library leaves them for their owner alone
                 shutil.copymode(ordinary, weights)
@@ -61,6 +65,28 @@ def describe_base(checkpoint: Checkpoint, as_adapter: bool) -> str:
     if as_adapter:
         return f"The adapter belongs on {weights}: bitsandbytes' NF4, without double quantization."
     return f"The adapter is merged into {weights}, dequantized, and not into the original ones."
+
+
+def _can_run(source: Path, trusted: bool) -> bool:
+    from etude.model.files import empty_model, runs_in_four_bits
+
+    if runs_in_four_bits(str(source)):  # its base is quantized as a whole
+        return True
+    weights: int = empty_model(str(source), trust_remote_code=trusted).num_parameters()
+    return _BYTES_TO_RUN * weights < available_memory()
+
+
+def _write_by_layers(source: Path, draft: Path, as_adapter: bool, trusted: bool, dtype: str) -> None:
+    from etude.runtime.layer_export import write_by_layers
+
+    shutil.copytree(source, draft, ignore=shutil.ignore_patterns(*_NOT_COPIED))
+    write_by_layers(source, draft, as_adapter, trusted, dtype)
+    _keep_template(source, draft)
+
+
+def _keep_template(source: Path, draft: Path) -> None:
+    if (template := source / "chat_template.json").is_file():  # an adapter's base model may have another
+        shutil.copy(template, draft)
 
 
 def _write_and_verify(source: Path, draft: Path, as_adapter: bool, trusted: bool, dtype: str) -> float:
@@ -90,8 +116,7 @@ def _write_and_verify(source: Path, draft: Path, as_adapter: bool, trusted: bool
         model = load(str(source))
         _require_same(logits(model), trained)
     Snapshot.of_working_weights(model).round_to(getattr(torch, dtype)).export(draft)
-    if (template := source / "chat_template.json").is_file():  # an adapter's base model may have another
-        shutil.copy(template, draft)
+    _keep_template(source, draft)
     rounded = logits(model)
     del model
     _require_same(logits(load(str(draft))), rounded)

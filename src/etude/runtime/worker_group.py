@@ -17,7 +17,7 @@ from etude.runtime.model_process.client import ModelClient
 from etude.runtime.model_process.protocol import ContactLost, Counters, LoadRequest, Rendezvous
 from etude.runtime.placement import LOOPBACK, RankPlacement
 from etude.sampler.protocol import SampledTokens, SampleRequest
-from etude.sampler.remote.weights import SenderRequest
+from etude.sampler.remote.weights import SenderRequest, needs_whole_model
 
 _AFFINITIES_KEPT = 2**16
 _CAUSE_WAIT_S = 10.0
@@ -35,6 +35,7 @@ class WorkerGroup:
     def __init__(self, placements: list[RankPlacement]) -> None:
         self.updates_begun = 0
         self.is_on_gpu = False
+        self.has_only_shards = False
         self._placements = placements
         self._clients: list[ModelClient] = []
         self._affinity: OrderedDict[str, int] = OrderedDict()
@@ -107,6 +108,7 @@ class WorkerGroup:
                     for rank, (client, own) in enumerate(requests.items())
                 )
             )
+        self.has_only_shards = request.on_servers and self._have_joined
         infos = await asyncio.gather(*(client.call("load", own) for client, own in requests.items()))
         self.info = min(infos, key=lambda info: info.max_context)
         self.is_on_gpu = await self._clients[0].call("is_on_gpu")
@@ -122,6 +124,8 @@ class WorkerGroup:
             self._calls_in_flight[rank] -= 1
 
     async def learn(self, batch: TrainBatch, update: bool = True) -> TrainStats:
+        if self.has_only_shards and any(e.images for part in batch.mini_batches for e in part.examples):
+            raise needs_whole_model("Images")
         self.updates_begun += update
         parts = zip(self._clients, partition_batch(batch, len(self._clients)), strict=True)
         return merge_stats(
@@ -138,7 +142,7 @@ class WorkerGroup:
         await asyncio.gather(*(client.call("save", folder) for client in self._clients))
 
     async def write_weights(self, folder: Path) -> None:
-        await self._clients[0].call("write_weights", folder)
+        await self._with_gathering("write_weights", folder)
 
     async def sample_weights(self) -> list[float]:
         values: list[float] = await self._clients[0].call("sample_weights")
@@ -151,6 +155,8 @@ class WorkerGroup:
         return info
 
     async def step_sender(self, sender: int, step: str) -> Any:
+        if step == "stage":
+            return await self._with_gathering("step_sender", sender, step)
         return await self._clients[0].call("step_sender", sender, step)
 
     def close_sender(self, sender: int) -> None:
@@ -159,8 +165,16 @@ class WorkerGroup:
     async def score(
         self, prompt_ids: list[int], completion_ids: list[int], temperature: float
     ) -> list[float]:
-        logprobs: list[float] = await self._clients[0].call("score", prompt_ids, completion_ids, temperature)
+        ranks = self._clients if self.has_only_shards else self._clients[:1]
+        calls = (client.call("score", prompt_ids, completion_ids, temperature) for client in ranks)
+        logprobs: list[float] = (await asyncio.gather(*calls))[0]
         return logprobs
+
+    async def _with_gathering(self, method: str, *arguments: Any) -> Any:
+        """Calls the first rank. All are asked before any is awaited, so their collectives keep one order."""
+        helpers = self._clients[1:] if self.has_only_shards else []
+        calls = [self._clients[0].call(method, *arguments), *(one.call("help_gather") for one in helpers)]
+        return (await asyncio.gather(*calls))[0]
 
     def _route(self, affinity: str) -> int:
         """A new group goes to the least busy rank, by turns on a tie, and stays with its cached prefix."""

@@ -127,3 +127,9 @@ def test_constrained_calls_are_sampled_beside_the_learner_and_so_exactly(project
     etude.train(project.config, [*json_agent.SETTINGS, "train.steps=2"])
     assert {episode.outcome for episode in project.run.episodes.read()} == {"scored"}
     assert all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 for row in project.run.metrics.read())
+
+
+def test_ranks_with_only_their_shards_refuse_a_constrained_call_and_the_run_ends(project, sglang_servers):
+    with pytest.raises(etude.RunError, match=r"Structured output.*set cluster\.devices = 1"):
+        etude.train(project.config, [*json_agent.SETTINGS, "train.steps=2", "cluster.devices=2"])
+    assert not list(project.run.episodes.read())

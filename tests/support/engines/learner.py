@@ -19,6 +19,7 @@ class Learner:
             model = get_peft_model(model, LoraConfig(r=lora_rank, target_modules="all-linear")).eval()
         self.versions = [model]
         self.is_on_gpu = is_on_gpu
+        self.has_only_shards = False
         self.updates_begun = 0
         self._senders = {}
 

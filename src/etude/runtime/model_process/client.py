@@ -23,7 +23,13 @@ from etude.runtime.model_process.protocol import (
 from etude.sampler.protocol import Grammar, SampledTokens, SampleRequest
 
 # The longest silence allowed, by the work that is owed. Joining includes imports, and loading a download.
-SILENCE_LIMITS_S = {"join": 300.0, "load": 7200.0, "save": 3600.0, "write_weights": 3600.0}
+SILENCE_LIMITS_S = {
+    "join": 300.0,
+    "load": 7200.0,
+    "save": 3600.0,
+    "write_weights": 3600.0,
+    "help_gather": 3600.0,
+}
 USUAL_SILENCE_LIMIT_S = 900.0
 
 _JOIN_FIX = (

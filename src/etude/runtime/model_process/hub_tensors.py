@@ -1,13 +1,13 @@
 """A model's weights as a sampling server takes them: under their names on disk, a bucket at a time."""
 
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from etude.model.hub_layout import layer_of
 from etude.model.policy import Model
 
 NamedTensor = tuple[str, Tensor]
@@ -23,7 +23,7 @@ def hub_tensors(model: Model, weights: Iterable[NamedTensor]) -> Iterator[NamedT
         # Tied weights go once: vLLM refuses a tied head that comes without its embeddings.
         if own not in on_disk or name == own:
             on_disk[own] = name
-    for _, layer in itertools.groupby(weights, lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
+    for _, layer in itertools.groupby(weights, lambda item: layer_of(item[0])):
         converted = {}
         for own, tensor in layer:
             if own in on_disk:
@@ -52,8 +52,12 @@ def in_buckets(tensors: Iterable[NamedTensor], limit_bytes: int) -> Iterator[lis
 
 
 def sample_weights(model: Model) -> list[float]:
-    """The same few trained weights each time, rounded as a server on a GPU rounds them."""
-    trained = [parameter.detach().flatten() for parameter in model.parameters() if parameter.requires_grad]
+    """The same few trained weights each time, rounded as a server on a GPU rounds them.
+
+    Of a sharded model, they are among this rank's.
+    """
+    weights = (parameter.detach() for parameter in model.parameters() if parameter.requires_grad)
+    trained = [(own.to_local() if hasattr(own, "to_local") else own).flatten() for own in weights]
     # An odd stride, or it would keep to a few columns.
     parts = [flat[:: len(flat) // _SAMPLED_FROM_EACH | 1].to(torch.bfloat16) for flat in trained]
     return torch.cat(parts).tolist()

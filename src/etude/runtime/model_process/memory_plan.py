@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from etude.errors import RunError
-from etude.learner.micro_batch import largest_pass, pass_overhead, tokens_that_fit
+from etude.learner.micro_batch import gathering_bytes, largest_pass, pass_overhead, tokens_that_fit
 from etude.model.four_bit import BYTES_PER_WEIGHT
 from etude.model.sizes import ModelSizes
 from etude.sampler.embedded.paged import cache_room
@@ -45,6 +45,12 @@ class RankSetup:
     sharded: bool = False
     ranks: int = 1
     ranks_on_machine: int = 1
+    on_servers: bool = False
+
+    @property
+    def only_shard(self) -> bool:
+        """Whether the rank has no whole copy of any network."""
+        return self.on_servers and self.sharded
 
 
 @dataclass(frozen=True)
@@ -59,19 +65,20 @@ class MemoryPlan:
         """For the whole run."""
         setup, width = self.setup, self.setup.dtype.itemsize
         held = {
-            "weights": self._frozen + self._trained * width,
+            "weights": self._frozen + (0 if setup.only_shard else self._trained * width),
             "gradients": 4 * self._trained // setup.ranks,
             "optimiser": self._optimizer(self._trained),
         }
         if setup.has_kl and not setup.lora_rank:
-            held["KL reference"] = setup.model.weights * width
+            held["KL reference"] = self._frozen_bytes(setup.model)
         if setup.has_critic:
             trained, unused_head = self._critic_trained, 0 if setup.model.has_tied_head else setup.model.head
-            frozen = self._frozen - (unused_head * width if setup.lora_rank else 0)
+            sharing = setup.ranks if setup.only_shard else 1
+            frozen = self._frozen - (unused_head * width // sharing if setup.lora_rank else 0)
             working = 0 if setup.sharded else trained * width
             held["critic"] = frozen + working + 4 * trained // setup.ranks + self._optimizer(trained)
         if setup.teacher:
-            held["teacher"] = setup.teacher.weights * width
+            held["teacher"] = self._frozen_bytes(setup.teacher)
         return {name: size for name, size in held.items() if size}
 
     @property
@@ -88,7 +95,9 @@ class MemoryPlan:
             return setup.ranks_on_machine * 4 * setup.model.weights * setup.four_bit
         each = 12 if setup.sharded else 0 if self.state_on_host else 8
         to_save = each * (self._trained + self._critic_trained) // setup.ranks
-        return setup.ranks_on_machine * (self.host_state + to_save)
+        # Each rank reads a layer at a time, and may have to convert its layout.
+        to_load = setup.only_shard * 2 * setup.model.largest_layer * setup.dtype.itemsize
+        return setup.ranks_on_machine * (self.host_state + max(to_save, to_load))
 
     @property
     def tokens_kept(self) -> int:
@@ -101,6 +110,8 @@ class MemoryPlan:
 
     @property
     def cache_tokens(self) -> int:
+        if self.setup.on_servers:
+            return 0
         each = self._cached_token_bytes
         return cache_room(self.setup.device, self._left, self.setup.context * each) // each
 
@@ -112,7 +123,7 @@ class MemoryPlan:
 
     @property
     def fits_device(self) -> bool:
-        return self.cache_tokens >= _FEWEST_TOKENS and (
+        return (self.setup.on_servers or self.cache_tokens >= _FEWEST_TOKENS) and (
             not self.setup.trains or self.tokens_kept >= _FEWEST_TOKENS
         )
 
@@ -125,9 +136,9 @@ class MemoryPlan:
         text = f"{_size(sum(self.held.values()))} of {_size(setup.free)} is held ({self._listed()})"
         if self.state_on_host:
             text += f", with {_size(self.host_state)} of the optimiser's state in host memory"
-        text += f". The rest holds a cache of {self.cache_tokens:,} tokens"
-        if setup.trains:
-            text += f", or a pass of {self.pass_tokens:,} tokens"
+        uses = [] if setup.on_servers else [f"a cache of {self.cache_tokens:,} tokens"]
+        uses += [f"a pass of {self.pass_tokens:,} tokens"] * setup.trains
+        text += f". The rest holds {', or '.join(uses)}"
         return f"{text}, for a peak of up to {_size(self.peak)}"
 
     def describe_shortage(self) -> str:
@@ -161,9 +172,16 @@ class MemoryPlan:
     @property
     def _frozen(self) -> int:
         setup = self.setup
+        if setup.only_shard:
+            return self._frozen_bytes(setup.model) if setup.lora_rank else 0
         count = setup.model.weights - (0 if setup.lora_rank else self._trained)
         packed = setup.four_bit * setup.model.quantizable
         return (count - packed) * setup.dtype.itemsize + int(packed * BYTES_PER_WEIGHT)
+
+    def _frozen_bytes(self, model: ModelSizes) -> int:
+        """A rank with only its shard does not load towers."""
+        count = model.text_weights // self.setup.ranks if self.setup.only_shard else model.weights
+        return count * self.setup.dtype.itemsize
 
     def _optimizer(self, trained: int) -> int:
         """On the device. An unsharded float32 weight is its own master."""
@@ -187,11 +205,16 @@ class MemoryPlan:
     @property
     def _pass_overhead(self) -> int:
         setup, width = self.setup, self.setup.dtype.itemsize
-        return pass_overhead(
+        gathering = 0
+        if setup.only_shard:
+            gathering = gathering_bytes(setup.model, setup.dtype, trains_all=not setup.lora_rank)
+            if setup.teacher:
+                gathering = max(gathering, gathering_bytes(setup.teacher, setup.dtype, trains_all=False))
+        return gathering + pass_overhead(
             setup.device,
             self._left,
             trained_head=0 if setup.lora_rank else setup.model.head * width,
-            gathered=setup.sharded * setup.model.weights * width,
+            gathered=(setup.sharded and not setup.only_shard) * setup.model.weights * width,
             dequantized=setup.four_bit * setup.model.largest_quantizable * width,
         )
 
@@ -229,7 +252,7 @@ def _remedies(setup: RankSetup) -> Iterator[list[str]]:
             for choice in itertools.product(*(changes[name].items() for name in names)):
                 changed = replace(setup, **{key: new for _, fields in choice for key, new in fields.items()})
                 can_train = changed.lora_rank or not (changed.four_bit and changed.trains)
-                if can_train and _best_plan(changed).fits:
+                if can_train and not (changed.four_bit and changed.on_servers) and _best_plan(changed).fits:
                     found.append(set(names))
                     yield [setting for setting, _ in choice]
                     break
@@ -255,6 +278,8 @@ def _changes(setup: RankSetup) -> dict[str, dict[str, dict[str, Any]]]:
             for ranks in _SUGGESTED_DEVICES
             if ranks > setup.ranks
         }
+    if setup.trains and not setup.on_servers and setup.device.type == "cuda":
+        changes["servers"] = {"sampling servers in [sampler]": {"on_servers": True}}
     if setup.has_kl:
         changes["kl"] = {"train.kl_coef = 0": {"has_kl": False}}
     if setup.has_critic:

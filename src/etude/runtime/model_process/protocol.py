@@ -10,6 +10,7 @@ from etude.errors import RunError
 from etude.model.image_processor import ImageProcessor
 from etude.records import derive_seed
 from etude.sampler.protocol import SampledTokens, SampleRequest
+from etude.store.layout import WEIGHTS_FILE
 from etude.trie import Delta, Trie, token_array
 
 _PROMPT_TOKENS_KEPT = 2**24  # 64 MiB in each process
@@ -48,6 +49,13 @@ class LoadRequest:
     teacher_path: str | None = None
     image_kwargs: dict[str, Any] = field(default_factory=dict)
     quantization: str | None = None
+    on_servers: bool = False  # vLLM or SGLang does the sampling
+
+    @property
+    def first_weights(self) -> str:
+        """A plain checkpoint is a whole model, so resuming from it does not need `path`."""
+        is_whole = self.checkpoint and (self.checkpoint / WEIGHTS_FILE).is_file()
+        return str(self.checkpoint) if is_whole else self.path
 
     def image_processor(self) -> ImageProcessor:
         """The gateway and each model process have one, and they must agree."""
@@ -76,6 +84,7 @@ class LoadRequest:
             teacher_path=config.teacher.path if config.teacher else None,
             image_kwargs=model.image_kwargs,
             quantization=model.quantization,
+            on_servers=config.sampler.engine != "embedded",
         )
 
 

@@ -1,5 +1,6 @@
 """The model process: takes commands between the sampler's passes. It does no HTTP and no tokenizing."""
 
+import contextlib
 import functools
 import gc
 import logging
@@ -34,8 +35,10 @@ from etude.processes.channel import ParentChannel
 from etude.processes.interrupts import leave_stopping_to_the_run
 from etude.processes.machine import available_memory
 from etude.records import ModelInfo
+from etude.runtime.model_process.gathering import WeightGatherer
 from etude.runtime.model_process.hub_tensors import NamedTensor, hub_tensors, sample_weights
-from etude.runtime.model_process.loading import Parts, load_parts
+from etude.runtime.model_process.loading import load_parts
+from etude.runtime.model_process.parts import Parts
 from etude.runtime.model_process.protocol import (
     Command,
     ContactLost,
@@ -48,7 +51,7 @@ from etude.runtime.model_process.protocol import (
 )
 from etude.runtime.model_process.snapshot import Snapshot
 from etude.runtime.model_process.weight_senders import SENDERS, WeightSender
-from etude.sampler.protocol import SampledTokens
+from etude.sampler.protocol import SampledTokens, SampleRequest
 from etude.sampler.remote.weights import SenderRequest, TransferFailed
 
 logger = logging.getLogger(__name__)
@@ -71,13 +74,18 @@ class ModelServer:
         self._save_groups: list[Any] = []
         self._senders: dict[int, WeightSender] = {}
         self._read_ahead: deque[Command] = deque()
+        self._version = 0  # of the weights
+        self._gatherer: WeightGatherer | None = None  # if this rank has only its shard
 
     def serve(self) -> None:
         while not hasattr(self, "_parts"):
             self._handle(self._channel.receive())
-        sampler = self._parts.sampler
         while True:
-            while not sampler.busy or self._read_ahead or self._has_command():
+            while (
+                not ((sampler := self._parts.sampler) and sampler.busy)
+                or self._read_ahead
+                or self._has_command()
+            ):
                 self._handle(self._read_ahead.popleft() if self._read_ahead else self._channel.receive())
             started = time.monotonic()
             tokens = sampler.step()
@@ -104,13 +112,22 @@ class ModelServer:
 
     def load(self, request: LoadRequest) -> ModelInfo:
         self._parts = load_parts(request, lambda: self._send_progress([]), self._process_group)
+        self._version, self._gatherer = request.version, None
+        if self._process_group and not self._parts.whole:
+            self._gatherer = WeightGatherer(
+                self._parts.network.policy,
+                self._parts.plan.setup.dtype,
+                self._process_group,
+                lambda: self._send_progress([]),
+            )
         gc.freeze()  # a full collection of torch's and transformers' objects would stall the device
         gc.enable()
         return self._parts.info
 
     def learn(self, batch: TrainBatch, update: bool) -> TrainStats | UpdateAborted:
         started = time.monotonic()
-        self._parts.sampler.clear_cache()
+        if sampler := self._parts.sampler:
+            sampler.clear_cache()
         try:
             stats = self._learner.learn(batch, update)
         except UpdateAborted as refusal:
@@ -118,7 +135,9 @@ class ModelServer:
         if stats.updates:
             self._parts.refresh_sampler()
         if batch.objective and update:
-            self._parts.sampler.version = batch.objective.version + 1
+            self._version = batch.objective.version + 1
+            if sampler:
+                sampler.version = self._version
         self._counters.learn_s += time.monotonic() - started
         self._counters.peak_memory_bytes = self._peak_memory()
         return stats
@@ -139,18 +158,30 @@ class ModelServer:
         self._counters.save_s += time.monotonic() - started
         return written
 
-    def write_weights(self, folder: Path) -> Future[None]:
-        snapshot = Snapshot.of_working_weights(self._parts.whole.policy.model).copy_to_host()
+    def help_gather(self) -> None:
+        """What every other rank is asked while the first writes or stages weights of which it has a shard."""
+        assert self._gatherer
+        self._gatherer.follow()
+
+    def write_weights(self, folder: Path) -> Future[None] | OSError | None:
+        if self._gatherer:
+            with self._gatherer.leading():
+                try:
+                    self._gatherer.write(folder)
+                except OSError as error:
+                    return error
+            return None
+        snapshot = Snapshot.of_working_weights(self._parts.network.policy.model).copy_to_host()
         return self._writer.submit(snapshot.write, folder)
 
     def is_on_gpu(self) -> bool:
-        return self._parts.whole.policy.device.type == "cuda"
+        return self._parts.network.policy.device.type == "cuda"
 
     def sample_weights(self) -> list[float]:
-        return sample_weights(self._parts.whole.policy.model)
+        return sample_weights(self._parts.network.policy.model)
 
     def open_sender(self, sender: int, request: SenderRequest) -> dict[str, Any] | TransferFailed:
-        device = self._parts.whole.policy.device
+        device = self._parts.network.policy.device
         try:
             self._senders[sender] = SENDERS[request.backend](request, self._hub_tensors, device)
         except (RuntimeError, OSError) as error:
@@ -159,6 +190,10 @@ class ModelServer:
 
     def step_sender(self, sender: int, step: str) -> Any:
         """No other work runs meanwhile: it would change the weights, or capture a CUDA graph."""
+        with self._gatherer.leading() if self._gatherer and step == "stage" else contextlib.nullcontext():
+            return self._step_sender(sender, step)
+
+    def _step_sender(self, sender: int, step: str) -> Any:
         try:
             if not isinstance(result := getattr(self._senders[sender], step)(), Future):
                 return result
@@ -179,7 +214,7 @@ class ModelServer:
 
     def score(self, prompt_ids: list[int], completion_ids: list[int], temperature: float) -> list[float]:
         example = Example(prompt_ids, completion_ids)
-        return self._parts.whole.read([example], LogprobHead(temperature), TrainStats()).tolist()
+        return self._parts.network.read([example], LogprobHead(temperature), TrainStats()).tolist()
 
     @property
     def _learner(self) -> Learner:
@@ -188,16 +223,34 @@ class ModelServer:
         return self._parts.learner
 
     def _hub_tensors(self) -> Iterator[NamedTensor]:
-        model = self._parts.whole.policy.model
+        model = self._parts.network.policy.model
+        if self._gatherer:
+            return hub_tensors(model, self._gatherer.weights())
         return hub_tensors(model, Snapshot.of_working_weights(model).weights.items())
+
+    def _sample(self, command: Command, request: SampleRequest) -> None:
+        if not (sampler := self._parts.sampler):
+            assert self._parts.make_sampler
+            sampler = self._parts.sampler = self._parts.make_sampler()
+            sampler.version = self._version
+        if (
+            self._parts.plan.setup.on_servers
+            and len(request.prompt_ids) + request.max_tokens > sampler.max_context
+        ):
+            raise RunError(
+                f"Free memory limits a call that is sampled beside the learner to {sampler.max_context} "
+                "tokens. Set model.max_context to that or less."
+            )
+        sampler.add(command.id, request)
 
     def _has_command(self) -> bool:
         return bool(select.select([self._channel], [], [], 0)[0])
 
     def _handle(self, command: Command) -> None:
         if command.method == "sample":
-            self._parts.sampler.add(command.id, self._requests.unpack(*command.arguments))
+            self._sample(command, self._requests.unpack(*command.arguments))
         elif command.method == "cancel":
+            assert self._parts.sampler
             self._parts.sampler.cancel(command.id)
         elif isinstance(result := getattr(self, command.method)(*command.arguments), Future):
             result.add_done_callback(functools.partial(self._answer_write, command))

@@ -1,10 +1,11 @@
 """What a checkpoint holds of the learner: copies it off the device, and writes and reads it."""
 
 import contextlib
+import functools
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -21,10 +22,13 @@ from etude.model import four_bit, lora
 from etude.model.hub_layout import write_configs
 from etude.model.policy import Model
 from etude.model.tensor_files import find_weights, read_into, stored_names
+from etude.runtime.model_process.hub_tensors import NamedTensor, in_buckets
 from etude.store import layout
 
 _CRITIC = "critic/"
 _EXPORT_FILE_BYTES = 50 * 10**9
+_PART_BYTES = 4 * 2**30
+_FEWEST_PARTS = 16
 
 
 def _to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -33,6 +37,18 @@ def _to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _save(tensors: dict[str, Tensor], file: Path) -> None:
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
+
+
+def _write_index(folder: Path, metadata: dict[str, Any], files: dict[str, str]) -> None:
+    index = {"metadata": metadata, "weight_map": files}
+    (folder / f"{layout.WEIGHTS_FILE}.index.json").write_text(json.dumps(index, indent=2))
+
+
+def rounded(model: Model, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A float32 tensor in `dtype`, unless the model needs it exact."""
+    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    stays = tensor.dtype != torch.float32 or any(re.search(pattern, name) for pattern in exact)
+    return tensor if stays else tensor.to(dtype)
 
 
 @contextlib.contextmanager
@@ -91,12 +107,7 @@ class Snapshot:
         """Rounds the model's own weights too, so that it computes what the export will."""
         if dtype == torch.float32:
             return self
-        exact = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
-
-        def narrow(name: str, tensor: Tensor) -> Tensor:
-            stays = tensor.dtype != torch.float32 or any(re.search(pattern, name) for pattern in exact)
-            return tensor if stays else tensor.to(dtype)
-
+        narrow = functools.partial(rounded, self.model, dtype=dtype)
         weights = {name: narrow(name, tensor) for name, tensor in self.weights.items()}
         for name, tensor in weights.items():
             self.weights[name].copy_(tensor)
@@ -128,9 +139,21 @@ class Snapshot:
             for file, names in split.filename_to_tensors.items():
                 _save({name: tensors[name] for name in names}, folder / file)
         if split.is_sharded:
-            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-            (folder / f"{layout.WEIGHTS_FILE}.index.json").write_text(json.dumps(index, indent=2))
+            _write_index(folder, split.metadata, split.tensor_to_filename)
         self._write_configs(folder)
+
+    def write_in_parts(self, folder: Path, tensors: Iterable[NamedTensor], dtype: torch.dtype) -> None:
+        """Writes `tensors`, which are under their names on disk, and holds only one small file's at once."""
+        limit, files, size = min(_PART_BYTES, self.size // _FEWEST_PARTS), dict[str, str](), 0
+        on_host = ((name, tensor.to("cpu", copy=True)) for name, tensor in tensors)
+        with _as_os_error():
+            for number, part in enumerate(in_buckets(on_host, limit), 1):
+                _save(dict(part), file := folder / f"model-{number:05d}.safetensors")
+                files |= {name: file.name for name, _ in part}
+                size += sum(tensor.nbytes for _, tensor in part)
+                part.clear()
+        _write_index(folder, {"total_size": size}, files)
+        write_configs(self.model, dtype, folder)
 
     def begin_sharded_write(self, folder: Path, groups: list[Any]) -> Callable[[], None]:
         """Copies this rank's shards, and returns what waits for the write. Each part needs its own group."""

@@ -33,6 +33,9 @@ from etude.sampler.protocol import SampleRequest
 
 logger = logging.getLogger(__name__)
 
+NO_KERNELS = "Triton kernels cannot be used ({}). Taking PyTorch's operations, more slowly."
+PLAIN_PATH = "Taking the plain path, which is correct but slower: {}."
+
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 _CONTEXT = 32
 _LIMITS = SchedulerLimits(pages=8, page_size=16, sequences=3, prefill_tokens=64, decode_steps=2)
@@ -43,7 +46,8 @@ class ModelPath:
     name: str
     reason: str
     decoder: Decoder | None  # None on the plain path
-    make_sampler: Callable[[Collection[int], int], EmbeddedSampler]  # from the end tokens and the context
+    # From the end tokens and the context. A rank with only its shard has none.
+    make_sampler: Callable[[Collection[int], int], EmbeddedSampler] | None
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -57,23 +61,47 @@ class ModelPath:
 
 def choose_path(model: Model, try_kernels: bool, speculate: bool | str = False) -> ModelPath:
     warnings: list[str] = []
-    try:
-        architecture = trace(model)
-    except NoFastPath as obstacle:
-        return _plain_path(model, try_kernels, str(obstacle))
-    except Exception as error:
-        return _plain_path(model, try_kernels, f"its layers cannot run on a flat batch ({_cause(error)})")
+    if isinstance(architecture := try_tracing(model), str):
+        return _plain_path(model, try_kernels, architecture)
     for use_kernels in [True, False] if try_kernels else [False]:
         try:
             return replace(_fast_path(model, architecture, use_kernels, speculate), warnings=warnings)
         except Exception as error:
-            cause = _cause(error)
-            warnings.append(
-                f"Triton kernels cannot be used ({cause}). Taking PyTorch's operations, more slowly."
-            )
+            cause = describe_failure(error)
+            warnings.append(NO_KERNELS.format(cause))
         finally:
             model.zero_grad()
     return _plain_path(model, try_kernels, f"the fast path failed its trial ({cause})")
+
+
+def try_tracing(model: Model) -> Architecture | str:
+    """Or why the model must take the plain path."""
+    try:
+        return trace(model)
+    except NoFastPath as obstacle:
+        return str(obstacle)
+    except Exception as error:
+        return f"its layers cannot run on a flat batch ({describe_failure(error)})"
+
+
+def make_decoder(model: Model, architecture: Architecture, use_kernels: bool) -> Decoder:
+    if not use_kernels:
+        return Decoder(model, architecture)
+    from etude.model.fused import kernel_decoder
+
+    return kernel_decoder(model, architecture)
+
+
+def describe_fast_path(architecture: Architecture, use_kernels: bool) -> tuple[str, str]:
+    """Its name, and the reason for taking it."""
+    name = "fast path" + (", Triton kernels" if use_kernels else "")
+    return name, f"its {architecture.summary()} agreed with its own forward pass"
+
+
+def trial_prompts(model: Model) -> list[list[int]]:
+    """One prompt twice, and a shorter one."""
+    prompt = random.Random(0).choices(range(len(model.get_input_embeddings().weight)), k=18)
+    return [prompt, prompt, prompt[5:]]
 
 
 def add_image_encoder(decoder: Decoder | None, processor: ImageProcessor) -> None:
@@ -95,7 +123,7 @@ def _try_image(decoder: Decoder, image: PromptImage, inputs: Any) -> None:
         MicroBatchLimits(),
         tree,
         LogprobHead(),
-        lambda _, read: _require_close(read[:, 0], expected, model),
+        lambda _, read: require_close(read[:, 0], expected, model.dtype),
     )
 
 
@@ -103,12 +131,7 @@ def _fast_path(
     model: Model, architecture: Architecture, use_kernels: bool, speculate: bool | str
 ) -> ModelPath:
     """Samples a few tokens and scores them. This also compiles every kernel, so none can fail later."""
-    if use_kernels:
-        from etude.model.fused import kernel_decoder
-
-        decoder = kernel_decoder(model, architecture)
-    else:
-        decoder = Decoder(model, architecture)
+    decoder = make_decoder(model, architecture, use_kernels)
     sampler = PagedSampler(
         decoder, (), _CONTEXT, replace(_LIMITS, state_slots=6 * bool(architecture.recurrent))
     )
@@ -116,7 +139,7 @@ def _fast_path(
     expected = _own_logprobs(model, examples)
 
     def compare(indices: torch.Tensor, read: torch.Tensor) -> torch.Tensor | None:
-        _require_close(read[:, 0].detach(), expected[indices], model)
+        require_close(read[:, 0].detach(), expected[indices], model.dtype)
         return read[:, 0].sum() if read.requires_grad else None
 
     if any(parameter.requires_grad for parameter in model.parameters()):
@@ -126,8 +149,7 @@ def _fast_path(
                 loss := tree_pass(decoder, MicroBatchLimits(), tree, LogprobHead(), compare, True)
             ) is not None:
                 loss.backward()
-    name = "fast path" + (", Triton kernels" if use_kernels else "")
-    reason = f"its {architecture.summary()} agreed with its own forward pass"
+    name, reason = describe_fast_path(architecture, use_kernels)
     if use_kernels and not sampler.uses_graphs:
         reason += ", but wait for the host, so they run without CUDA graphs"
     if architecture.experts:
@@ -151,9 +173,9 @@ def _plain_path(model: Model, try_kernels: bool, reason: str) -> ModelPath:
                 _require_padding_ignored(model)
             _sample(model, make_sampler((), _CONTEXT))
         except Exception as error:
-            cause = _cause(error)
+            cause = describe_failure(error)
         else:
-            warning = f"Taking the plain path, which is correct but slower: {reason}."
+            warning = PLAIN_PATH.format(reason)
             if not can_pad:
                 warning += " It cannot be padded, so only prompts of one length are sampled together."
             if not use_cache:
@@ -177,8 +199,7 @@ def _require_padding_ignored(model: Model) -> None:
 
 def _sample(model: Model, sampler: EmbeddedSampler) -> list[Example]:
     """Two replies to one prompt and one to a shorter prompt, checked against the model's own forward pass."""
-    prompt = random.Random(0).choices(range(len(model.get_input_embeddings().weight)), k=18)
-    prompts, examples = [prompt, prompt, prompt[5:]], []
+    prompts, examples = trial_prompts(model), []
     for index, ids in enumerate(prompts):
         sampler.add(index, SampleRequest(ids, max_tokens=3, temperature=1.0, seed=100 * index))
     while sampler.busy:
@@ -187,8 +208,10 @@ def _sample(model: Model, sampler: EmbeddedSampler) -> list[Example]:
                 Example(prompts[index], reply.ids, logprobs=reply.logprobs, token_values=reply.token_values)
             )
     expected = _own_logprobs(model, examples)
-    _require_close(
-        expected.new_tensor([value for example in examples for value in example.logprobs]), expected, model
+    require_close(
+        expected.new_tensor([value for example in examples for value in example.logprobs]),
+        expected,
+        model.dtype,
     )
     return examples
 
@@ -205,11 +228,11 @@ def _own_logprobs(model: Model, examples: list[Example]) -> torch.Tensor:
     return torch.cat([of_reply(example.prompt_ids[:], example.completion_ids) for example in examples])
 
 
-def _require_close(logprobs: torch.Tensor, expected: torch.Tensor, model: Model) -> None:
-    if not (gap := float((logprobs - expected).abs().mean())) <= _TOLERANCE[model.dtype]:
+def require_close(logprobs: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> None:
+    if not (gap := float((logprobs - expected).abs().mean())) <= _TOLERANCE[dtype]:
         raise ArithmeticError(f"log-probabilities are off by {gap:.3g}")
 
 
-def _cause(error: Exception) -> str:
+def describe_failure(error: Exception) -> str:
     logger.error("A way of running the model failed its trial", exc_info=error)
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]}"

@@ -106,7 +106,7 @@ class ServerPool:
         return f"{self._engine.name}, {count}: took the weights {routes}, and within {gap:.2g} of the learner"
 
     async def stop(self) -> None:
-        self._fail(RunError("The run is ending."))
+        self.fail(RunError("The run is ending."))
         tasks = [*self._launches.values(), *self._watchers]
         for task in tasks:
             task.cancel()
@@ -137,7 +137,7 @@ class ServerPool:
         try:
             await server.watch()
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
             return
         finally:
             restarting.cancel()
@@ -145,14 +145,14 @@ class ServerPool:
         if left := sum(not other.failure for other in self._servers):
             logger.warning("%s\nThe run goes on with %d of its sampler's servers.", server.failure, left)
         else:
-            self._fail(RunError(f"{server.failure}\nThe sampler has no server left."))
+            self.fail(RunError(f"{server.failure}\nThe sampler has no server left."))
         await server.service.server.stop()
 
     def _raise_if_failed(self) -> None:
         if self._failure.done():
             raise self._failure.result()
 
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
         if not self._failure.done():
             self._failure.set_result(error)
             self._unpaused.set()

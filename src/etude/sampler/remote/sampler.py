@@ -15,7 +15,7 @@ from etude.sampler.remote.http_client import RemoteError
 from etude.sampler.remote.pool import ServerPool
 from etude.sampler.remote.probe import LogprobProbe
 from etude.sampler.remote.server import SamplerServer
-from etude.sampler.remote.weights import RemoteLearner, Weights, WeightsFolders
+from etude.sampler.remote.weights import RemoteLearner, Weights, WeightsFolders, needs_whole_model
 
 MAX_TRIES = 5
 _BACKOFF_S = 0.05
@@ -68,6 +68,14 @@ class PartialReply:
         return SampledTokens(
             self._ids[start:], self._logprobs[start:], self._versions[start:], self.finish_reason
         )
+
+
+def _local_feature(request: SampleRequest) -> str:
+    if request.grammar:
+        return "Structured output, a strict tool or a forced tool_choice"
+    return (
+        "Images" if request.images else "top_logprobs" if request.top_logprobs else "A filter such as top_p"
+    )
 
 
 class RemoteSampler:
@@ -124,6 +132,10 @@ class RemoteSampler:
         return self._sample_locally(request) if is_local else self._sample_on_servers(request)
 
     async def _sample_locally(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:
+        if self._learner.has_only_shards:
+            # It ends the run: such calls would go unscored in every step.
+            self._pool.fail(refusal := needs_whole_model(_local_feature(request)))
+            raise refusal
         with self._busy():
             async with contextlib.aclosing(self._learner.sample(request)) as pieces:
                 async for piece in pieces:
@@ -154,7 +166,7 @@ class RemoteSampler:
         yield reply.take_new()
 
     async def failure(self) -> Exception:
-        """Waits until no server can be used, and returns why."""
+        """Waits until no server can be used or a call is refused, and returns why."""
         return await self._pool.failure()
 
     def waiting_for(self) -> str | None:

@@ -27,6 +27,13 @@ class WeightsOutdated(RunError):
     """The learner has begun another update, so these weights can no longer be read from it."""
 
 
+def needs_whole_model(feature: str) -> RunError:
+    return RunError(
+        f"{feature} cannot be used with sampling servers and several devices, because each rank then holds "
+        "only its shard of the model. Do without, set cluster.devices = 1, or remove [sampler]."
+    )
+
+
 @dataclass(frozen=True)
 class SenderRequest:
     backend: str  # as vLLM names it
@@ -43,6 +50,10 @@ class RemoteLearner(Protocol):
 
     @property
     def is_on_gpu(self) -> bool: ...
+
+    @property
+    def has_only_shards(self) -> bool:
+        """Then it cannot `sample`."""
 
     async def open_sender(self, sender: int, request: SenderRequest) -> dict[str, Any]:
         """Makes the learner's end of a transfer, and returns the server's `init_info`."""
