@@ -206,7 +206,9 @@ def require_plain(stored: dict[str, Tensor], path: str) -> None:
 
 
 def on_meta(source: ModelSource, auto: Any, config: Any, **options: Any) -> Model:
-    code = {"code_revision": source.revision} if config._auto_class else {}
+    # Once a model's own code is registered, transformers would pass this on to its class.
+    fetches_code = config._auto_class and type(config) not in auto._model_mapping
+    code = {"code_revision": source.revision} if fetches_code else {}
     with torch.device("meta"):
         return auto.from_config(config, trust_remote_code=source.trust_remote_code, **code, **options)
 
