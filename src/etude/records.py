@@ -235,3 +235,4 @@ class ModelInfo:
     trained: str = ""  # which of its weights are trained
     why_no_speculation: str = ""
     memory_plan: str = ""  # in words
+    has_only_shards: bool = False  # so nothing can be sampled beside the learner

@@ -76,6 +76,9 @@ def on_a_gpu(tmp_path_factory):
         ("8B", 78.5, {"sharded": True, "ranks": 4}, True, 30.5),
         ("32B", 78.5, {"sharded": True, "ranks": 32, "on_servers": True}, False, 15.3),
         ("32B", 78.5, {"sharded": True, "ranks": 32, "on_servers": True, "has_kl": True}, False, 17.2),
+        ("1.7B", 78.5, {"sharded": True, "ranks": 4, "on_servers": True}, False, 6.4),
+        ("1.7B", 78.5, {"sharded": True, "ranks": 4, "on_servers": True, "keep_whole": True}, False, 9.6),
+        ("32B", 78.5, {"sharded": True, "ranks": 32, "on_servers": True, "keep_whole": True}, False, 15.3),
         ("32B", 78.5, {"sharded": True, "ranks": 8, "on_servers": True, "lora_rank": 16}, False, 7.9),
     ],
 )

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import gc
 import os
 from pathlib import Path
 
@@ -114,7 +113,6 @@ def assert_holds(parts, checkpoint, tolerance):
 
 async def compare(workers, request, folder, tolerance, resumes):
     await workers.load(request)
-    gc.collect()  # the last case's CUDA graphs must not be freed during a capture
     alone = load_parts(request, lambda: None)
     assert (workers.info.path, workers.info.trained) == (alone.info.path, alone.info.trained)
     assert workers.has_only_shards and workers.info.checkpoint_bytes == alone.info.checkpoint_bytes
@@ -165,7 +163,7 @@ async def test_shards_learn_score_send_and_resume_as_the_whole_model_does(device
             assert (workers.info.path == "plain path") == (kind == "plain")
             assert ("Triton" in workers.info.path) == (device == "cuda")
         shown = Example([5, 6], [7], images=(PromptImage(digest="digest", url="", start=0, stop=1),))
-        with pytest.raises(RunError, match="Images cannot be used with sampling servers"):
+        with pytest.raises(RunError, match="An image needs the whole model"):
             await workers.learn(dataclasses.replace(batch(1, request), mini_batches=[as_batch([shown])]))
 
 

@@ -43,7 +43,7 @@ class ServiceSettings(Section):
 
 class SamplerSettings(Section):
     engine: Literal["embedded", "vllm", "sglang"] = "embedded"
-    """What generates tokens. The embedded sampler shares the learner's weights. SGLang is experimental."""
+    """What generates tokens. The embedded sampler shares the learner's weights."""
     service: str | None = None
     """The name of the `[[services]]` entry that runs the engine. Agents do not see it."""
     urls: list[Annotated[str, Field(pattern=r"^https?://[^/\s]")]] = []

@@ -17,7 +17,7 @@ from etude.runtime.model_process.client import ModelClient
 from etude.runtime.model_process.protocol import ContactLost, Counters, LoadRequest, Rendezvous
 from etude.runtime.placement import LOOPBACK, RankPlacement
 from etude.sampler.protocol import SampledTokens, SampleRequest
-from etude.sampler.remote.weights import SenderRequest, needs_whole_model
+from etude.sampler.remote.weights import SenderRequest, WholeModelNeeded
 
 _AFFINITIES_KEPT = 2**16
 _CAUSE_WAIT_S = 10.0
@@ -108,9 +108,9 @@ class WorkerGroup:
                     for rank, (client, own) in enumerate(requests.items())
                 )
             )
-        self.has_only_shards = request.on_servers and self._have_joined
         infos = await asyncio.gather(*(client.call("load", own) for client, own in requests.items()))
         self.info = min(infos, key=lambda info: info.max_context)
+        self.has_only_shards = self.info.has_only_shards
         self.is_on_gpu = await self._clients[0].call("is_on_gpu")
 
     async def sample(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:
@@ -125,7 +125,7 @@ class WorkerGroup:
 
     async def learn(self, batch: TrainBatch, update: bool = True) -> TrainStats:
         if self.has_only_shards and any(e.images for part in batch.mini_batches for e in part.examples):
-            raise needs_whole_model("Images")
+            raise WholeModelNeeded.by("An image")
         self.updates_begun += update
         parts = zip(self._clients, partition_batch(batch, len(self._clients)), strict=True)
         return merge_stats(

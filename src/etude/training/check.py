@@ -34,6 +34,7 @@ from etude.rollout.workspace.source import CopySource
 from etude.runtime.model_process.protocol import LoadRequest
 from etude.runtime.runtime import Runtime
 from etude.runtime.status import Status
+from etude.sampler.remote.weights import WholeModelNeeded
 from etude.store.checkpoints import TrainState
 from etude.store.run_folder import RunFolder
 from etude.store.trackers import Trackers
@@ -61,12 +62,19 @@ async def check(config: Config, log_dir: Path, show: Callable[[Status], None]) -
     advantages = AdvantageEstimator(config)
     Trackers(config, folder.path)  # refuses one that is not installed
 
-    async def collect() -> list[Finding]:
+    async def collect(runtime: Runtime) -> list[Finding]:
         return [finding async for finding in _findings(runtime, inputs, folder, advantages)]
 
-    async with Runtime.open(config, log_dir, show) as runtime:
-        await runtime.start_with_model(LoadRequest.for_training(config))
-        return await runtime.supervise(collect())
+    async def run(request: LoadRequest) -> list[Finding]:
+        async with Runtime.open(config, log_dir, show) as runtime:
+            await runtime.start_with_model(request)
+            return await runtime.supervise(collect(runtime))
+
+    request = LoadRequest.for_training(config)
+    try:
+        return await run(request)
+    except WholeModelNeeded:  # as training would
+        return await run(dataclasses.replace(request, keep_whole=True))
 
 
 async def _findings(

@@ -1,6 +1,7 @@
-"""A training run from start to end: resumes it, and starts it again when a rank is lost."""
+"""A training run from start to end: resumes it, and starts it again when its ranks must change."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from etude.rollout.source import GroupSource, TaskRollouts
 from etude.runtime.model_process.protocol import JoinFailed, LoadRequest, ProcessLost
 from etude.runtime.runtime import Runtime
 from etude.runtime.status import Status
+from etude.sampler.remote.weights import WholeModelNeeded
 from etude.store.checkpoints import TrainState
 from etude.store.run_folder import RunFolder
 from etude.store.settings import split_secrets
@@ -42,10 +44,16 @@ async def train(
 ) -> TrainResult:
     """The caller holds the folder's claim. By default, the agent is run on the training tasks."""
     restarts, restarted_from = 0, None
+    keep_whole = bool(make_source)  # outside agents would see a restart as an error
     with _recording_status(folder, show) as show_and_record:
         while True:
             try:
-                return await _resume(config, inputs, folder, show_and_record, make_source)
+                return await _resume(config, inputs, folder, show_and_record, make_source, keep_whole)
+            except WholeModelNeeded:
+                if keep_whole:
+                    raise
+                keep_whole = True
+                logger.warning("Servers cannot take a call, so the ranks start again with the whole model.")
             except ProcessLost as lost:
                 checkpoint = folder.checkpoints.last()
                 restarts = restarts + 1 if checkpoint == restarted_from else 1
@@ -77,6 +85,7 @@ async def _resume(
     folder: RunFolder,
     show: Callable[[Status], None],
     make_source: MakeSource | None,
+    keep_whole: bool,
 ) -> TrainResult:
     trackers = Trackers(config, folder.path)
     checkpoint = folder.resume_point(inputs.identity)
@@ -96,7 +105,7 @@ async def _resume(
     failed = True
     try:
         async with Runtime.open(config, folder.logs, show) as runtime:
-            await runtime.start_with_model(request)
+            await runtime.start_with_model(dataclasses.replace(request, keep_whole=keep_whole))
             folder.require_space(runtime.workers.info.checkpoint_bytes, config.train.keep_checkpoints)
             folder.rewind(checkpoint, inputs.identity, settings, checksums)
             await trackers.start()

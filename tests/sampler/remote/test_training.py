@@ -129,7 +129,11 @@ def test_constrained_calls_are_sampled_beside_the_learner_and_so_exactly(project
     assert all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 for row in project.run.metrics.read())
 
 
-def test_ranks_with_only_their_shards_refuse_a_constrained_call_and_the_run_ends(project, sglang_servers):
-    with pytest.raises(etude.RunError, match=r"Structured output.*set cluster\.devices = 1"):
-        etude.train(project.config, [*json_agent.SETTINGS, "train.steps=2", "cluster.devices=2"])
-    assert not list(project.run.episodes.read())
+def test_ranks_with_only_their_shards_start_again_for_a_constrained_call(project, sglang_servers):
+    settings = [*json_agent.SETTINGS, "train.steps=2", "cluster.devices=2"]
+    assert "cannot" not in succeed("check", project.config, *settings).stdout
+    etude.train(project.config, settings)
+    assert (project.run.logs / "run.log").read_text().count("start again with the whole model") == 1
+    assert {episode.outcome for episode in project.run.episodes.read()} == {"scored"}
+    rows = project.run.metrics.read()
+    assert len(rows) == 2 and all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 for row in rows)

@@ -112,6 +112,7 @@ class Loader(ABC):
             describe_trained(policy.model) if learner else "",
             why_no_speculation=path.why_no_speculation,
             memory_plan=f"{self._plan.describe()}{self._describe_outcome(path.decoder)}",
+            has_only_shards=self._plan.setup.only_shard,
         )
 
     def _describe_outcome(self, decoder: Decoder | None) -> str:

@@ -70,6 +70,7 @@ def _rank_setup(request: LoadRequest, process_group: ProcessGroup | None) -> Ran
         micro_batch_tokens=request.train.micro_batch_tokens,
         sharded=bool(process_group),
         on_servers=request.on_servers,
+        keep_whole=request.keep_whole,
         ranks=group.size,
         ranks_on_machine=request.ranks_on_machine,
     )

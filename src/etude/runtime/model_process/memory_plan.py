@@ -46,11 +46,12 @@ class RankSetup:
     ranks: int = 1
     ranks_on_machine: int = 1
     on_servers: bool = False
+    keep_whole: bool = False
 
     @property
     def only_shard(self) -> bool:
         """Whether the rank has no whole copy of any network."""
-        return self.on_servers and self.sharded
+        return self.on_servers and self.sharded and not self.keep_whole
 
 
 @dataclass(frozen=True)
@@ -223,6 +224,8 @@ def plan_memory(setup: RankSetup) -> MemoryPlan:
     """Raises if it does not fit, and names the settings that would."""
     if (plan := _best_plan(setup)).fits:
         return plan
+    if setup.keep_whole:
+        return plan_memory(replace(setup, keep_whole=False))
     options = [" and ".join(settings) for settings in itertools.islice(_remedies(setup), _MOST_SUGGESTIONS)]
     advice = "Free some memory, or use a smaller model."
     if options:

@@ -50,6 +50,7 @@ class LoadRequest:
     image_kwargs: dict[str, Any] = field(default_factory=dict)
     quantization: str | None = None
     on_servers: bool = False  # vLLM or SGLang does the sampling
+    keep_whole: bool = False  # even so, for calls that they cannot take, if it fits
 
     @property
     def first_weights(self) -> str:

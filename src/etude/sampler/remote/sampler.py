@@ -15,7 +15,7 @@ from etude.sampler.remote.http_client import RemoteError
 from etude.sampler.remote.pool import ServerPool
 from etude.sampler.remote.probe import LogprobProbe
 from etude.sampler.remote.server import SamplerServer
-from etude.sampler.remote.weights import RemoteLearner, Weights, WeightsFolders, needs_whole_model
+from etude.sampler.remote.weights import RemoteLearner, Weights, WeightsFolders, WholeModelNeeded
 
 MAX_TRIES = 5
 _BACKOFF_S = 0.05
@@ -74,7 +74,7 @@ def _local_feature(request: SampleRequest) -> str:
     if request.grammar:
         return "Structured output, a strict tool or a forced tool_choice"
     return (
-        "Images" if request.images else "top_logprobs" if request.top_logprobs else "A filter such as top_p"
+        "An image" if request.images else "top_logprobs" if request.top_logprobs else "A filter such as top_p"
     )
 
 
@@ -133,8 +133,8 @@ class RemoteSampler:
 
     async def _sample_locally(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:
         if self._learner.has_only_shards:
-            # It ends the run: such calls would go unscored in every step.
-            self._pool.fail(refusal := needs_whole_model(_local_feature(request)))
+            # The run then starts its ranks again, with the whole model.
+            self._pool.fail(refusal := WholeModelNeeded.by(_local_feature(request)))
             raise refusal
         with self._busy():
             async with contextlib.aclosing(self._learner.sample(request)) as pieces:

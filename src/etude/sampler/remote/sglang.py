@@ -1,4 +1,4 @@
-"""SGLang's HTTP API, as of 0.5.17 and 1.0. Experimental: it has never run on a real server."""
+"""SGLang's HTTP API, as of 0.5.17 and 1.0."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing

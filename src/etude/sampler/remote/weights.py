@@ -9,7 +9,7 @@ import shutil
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import IO, Any, Protocol, Self
 
 from etude.errors import RunError
 from etude.sampler.protocol import SampledTokens, SampleRequest
@@ -27,11 +27,15 @@ class WeightsOutdated(RunError):
     """The learner has begun another update, so these weights can no longer be read from it."""
 
 
-def needs_whole_model(feature: str) -> RunError:
-    return RunError(
-        f"{feature} cannot be used with sampling servers and several devices, because each rank then holds "
-        "only its shard of the model. Do without, set cluster.devices = 1, or remove [sampler]."
-    )
+class WholeModelNeeded(RunError):
+    """The ranks hold only their shards. The message is shown only if they have no room for more."""
+
+    @classmethod
+    def by(cls, feature: str) -> Self:
+        return cls(
+            f"{feature} needs the whole model beside the learner, because sampling servers cannot take it. "
+            "The ranks have room only for their shards, so do without it, or use a smaller model."
+        )
 
 
 @dataclass(frozen=True)
