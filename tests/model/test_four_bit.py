@@ -152,12 +152,16 @@ def test_a_run_resumes_on_two_ranks_and_is_evaluated_and_exported_on_the_same_we
     said = succeed("export", project.run.path, tmp_path / "merged").stdout
     assert f"merged into the 4-bit weights of {base}, dequantized" in said
     assert hub.read_tensors(tmp_path / "merged").keys() == hub.read_tensors(base).keys()
-    assert not four_bit.is_marked(tmp_path / "merged") and gap(load_model(str(tmp_path / "merged"))) < 1e-4
+    assert gap(load_model(str(tmp_path / "merged"))) < 1e-4
 
     assert "belongs on the 4-bit" in succeed("export", project.run.path, tmp_path / "out", "--adapter").stdout
     marker = tmp_path / "out" / "quantization.json"
     assert json.loads(marker.read_text())["type"] == "nf4"
     assert gap(load_model(str(tmp_path / "out"))) < 1e-4
+    for path, trainable in [(tmp_path / "merged", False), (tmp_path / "out", False), (checkpoint, True)]:
+        again = LoadRequest(str(path), "cpu", None, trainable, lora=(2, 4.0), quantization="4bit")
+        with pytest.raises(etude.ConfigError, match="would round that training away"):
+            load_parts(again, lambda: None)
     marker.unlink()
     assert gap(load_model(str(tmp_path / "out"))) > 1e-2
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _NOT_COPIED = (
     *(layout.WEIGHTS_FILE, layout.ADAPTER_FILE, layout.ADAPTER_CONFIG_FILE, layout.SHARDED_WEIGHTS),
-    *(layout.OPTIMIZER_FILE, layout.SHARDED_OPTIMIZER, layout.PROGRESS_FILE, layout.QUANTIZATION_FILE),
+    *(layout.OPTIMIZER_FILE, layout.SHARDED_OPTIMIZER, layout.PROGRESS_FILE),
 )
 _BYTES_TO_RUN = 10  # for each weight: float32, a copy in the layout on disk, and one that is rounded
 _TOLERANCE = 1e-4  # relative to the largest logit: merging an adapter changes the order of sums

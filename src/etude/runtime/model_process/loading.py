@@ -1,6 +1,7 @@
 """Plans a rank's memory, refuses what cannot fit, and loads the rank for its role."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from etude.errors import ConfigError
 from etude.learner.network import PassContext
@@ -40,6 +41,12 @@ def _rank_setup(request: LoadRequest, process_group: ProcessGroup | None) -> Ran
     )
     if is_quantized:
         four_bit.require_library()
+        is_merged = request.trainable or not runs_in_four_bits(request.path)
+        if request.quantization and is_merged and four_bit.is_marked(Path(request.path)):
+            raise ConfigError(
+                f"{request.path} was trained on 4-bit weights, and quantizing it again would round that "
+                "training away. Remove model.quantization, or resume or serve the run itself."
+            )
         if not sizes.quantizable:
             raise ConfigError(
                 "This model has no linear layer that can be held in 4 bits, since its inputs must be a "
