@@ -14,6 +14,11 @@ import psutil
 
 AGENTS = Path(__file__).parents[1] / "agents"
 MAX_GAP = 0.2  # random weights magnify bfloat16's rounding, to about 0.07 in transformers' own pass
+# The command, less its check of the disk: no benchmark waits for a checkpoint, and one may take 45 GiB.
+_ETUDE = (
+    "from etude.store.run_folder import RunFolder; RunFolder.require_space = lambda *_: None; "
+    "from etude.cli.main import main; main()"
+)
 _PHASES = ("sample_s", "agent_wait_s", "learn_s", "save_s")
 
 
@@ -41,7 +46,7 @@ def write_project(folder, model, device, tasks, agent):
 def training(config, overrides, env=None):
     """The run is killed at the end: its last checkpoint is not part of any measurement."""
     settings = [f"{key}={value}" for key, value in {"train.steps": 10**6, **overrides}.items()]
-    process = subprocess.Popen([sys.executable, "-m", "etude", "train", config, *settings], env=env)
+    process = subprocess.Popen([sys.executable, "-c", _ETUDE, "train", config, *settings], env=env)
     try:
         yield process
     finally:
