@@ -125,7 +125,7 @@ def test_training_through_a_server_on_the_learners_gpu(tmp_path, route):
     assert len(went) == 1 and ("through the disk" if route == "disk" else f"by {route.upper()}") in went[0], (
         log
     )
-    assert moved > 3 * gap
+    assert moved > 3 * gap and "does not repeat itself" not in log
 
 
 @pytest.mark.skipif(not VLLM, reason="set ETUDE_TEST_VLLM to a vllm command")

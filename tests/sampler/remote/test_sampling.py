@@ -81,7 +81,7 @@ async def test_groups_are_spread_over_the_servers_and_each_stays_on_one(rig):
     for turn in range(2):
         calls = [(group, [100 + group] * (20 + turn)) for group in range(6) for _ in range(3)]
         await asyncio.gather(*(rig.sample(prompt_ids=ids, affinity=str(n), max_tokens=2) for n, ids in calls))
-    groups = [{prompt[0] for prompt in server.prompts[2:]} for server in servers]
+    groups = [{prompt[0] for prompt in server.prompts[3:]} for server in servers]
     assert [len(each) for each in groups] == [2, 2, 2]
     assert len(set.union(*groups)) == 6
 

@@ -1,6 +1,7 @@
 """Weights by vLLM's IPC and NCCL transfers, with Etude's own senders over the stand-ins of `fake_gpu`."""
 
 import asyncio
+import itertools
 import json
 import logging
 
@@ -11,6 +12,7 @@ from support.engines.rig import ENVIRONMENT, rig_test
 from support.processes import until
 
 from etude.errors import RunError
+from etude.sampler.remote.api import EngineApi
 
 INSECURE = ENVIRONMENT | {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
 each_backend = pytest.mark.parametrize("backend", ["ipc", "nccl"])
@@ -162,6 +164,22 @@ async def test_a_restarted_server_never_gets_a_mix_of_two_versions(rig):
     assert back.transfer.buckets == 2
     await rig.sampler.sync_weights(version)
     assert set((await reply).versions) == {2}
+
+
+@pytest.mark.parametrize("noise", [0, 1e-6])
+@rig_test
+async def test_a_server_that_does_not_repeat_itself_is_warned_of(rig, noise, caplog, monkeypatch):
+    await serve(rig, None)
+    generate, calls = EngineApi.generate, itertools.count()
+
+    async def with_noise(*given):
+        shift = noise * next(calls)
+        async for ids, logprobs in generate(*given):
+            yield ids, [logprob - shift for logprob in logprobs]
+
+    monkeypatch.setattr(EngineApi, "generate", with_noise)
+    await rig.start()
+    assert ("does not repeat itself" in caplog.text) == bool(noise)
 
 
 @pytest.mark.parametrize("backend", [None, "nccl"])

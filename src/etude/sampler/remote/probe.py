@@ -1,6 +1,7 @@
 """Checks a server by its log-probabilities: that they are the learner's, and that new weights move them."""
 
 import asyncio
+import logging
 import operator
 import random
 import statistics
@@ -10,9 +11,11 @@ from etude.sampler.remote.api import EngineApi
 from etude.sampler.remote.http_client import EngineTimeout, Misconfigured, RemoteError
 from etude.sampler.remote.weights import RemoteLearner, Weights
 
+logger = logging.getLogger(__name__)
+
 _TEMPERATURE = 2.0  # at 1, scaled and unscaled log-probabilities are the same
 _TOKENS = 16
-_FINGERPRINT_REQUEST = SampleRequest(list(range(20, 28)), 4, temperature=0.0, seed=0)
+_FINGERPRINT_REQUEST = SampleRequest([20], 4, temperature=0.0, seed=0)  # no cache can hold its prompt
 _VISIBLE_SHARE = 5e-4  # if fewer weights change, bfloat16's rounding might hide them all
 
 
@@ -74,14 +77,19 @@ class WeightsProof:
         """Is called after each load, before the server gets any other request."""
         if weights.is_adapter:
             return True
-        try:
-            async with asyncio.timeout(self._timeout_s):
-                pieces = [piece async for piece in api.generate(_FINGERPRINT_REQUEST, weights)]
-        except TimeoutError:
-            raise EngineTimeout(self._timeout_s) from None
-        fingerprint = [pair for ids, logprobs in pieces for pair in zip(ids, logprobs, strict=True)]
+        fingerprint = await self._ask(api, weights)
+        if not self._fingerprint and fingerprint != await self._ask(api, weights):
+            logger.warning("A sampling server does not repeat itself, so a lost update might not be noticed.")
         changed = sum(map(operator.ne, weights.sample, self._sample))
         if fingerprint == self._fingerprint and changed > _VISIBLE_SHARE * len(weights.sample):
             return False
         self._sample, self._fingerprint = weights.sample, fingerprint
         return True
+
+    async def _ask(self, api: EngineApi, weights: Weights) -> list[tuple[int, float]]:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                pieces = [piece async for piece in api.generate(_FINGERPRINT_REQUEST, weights)]
+        except TimeoutError:
+            raise EngineTimeout(self._timeout_s) from None
+        return [pair for ids, logprobs in pieces for pair in zip(ids, logprobs, strict=True)]
