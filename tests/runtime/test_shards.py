@@ -30,6 +30,7 @@ from etude.runtime.model_process.protocol import LoadRequest
 from etude.runtime.model_process.snapshot import Snapshot
 from etude.runtime.placement import LOOPBACK, RankPlacement
 from etude.runtime.worker_group import WorkerGroup
+from etude.sampler.protocol import SampleRequest
 from etude.store.checkpoints import Checkpoint, TrainState
 
 LR, LORA = 1e-3, (4, 8.0)
@@ -225,3 +226,15 @@ async def test_no_rank_ever_allocates_the_whole_model_and_nor_does_its_export(tm
             assert memory.take_peak()[0] - before > 0.9 * whole  # so the count does see a whole model
         torch.testing.assert_close(load_model(str(out)).state_dict(), expected)
         del expected
+
+
+@async_test
+async def test_a_call_too_long_to_sample_beside_the_learner_fails_alone(model_dir, tmp_path):
+    async def sample(length):
+        return [piece async for piece in workers.sample(SampleRequest([5] * length, 1, 1.0, 0))]
+
+    async with ranks(1, tmp_path) as workers:
+        await workers.load(LoadRequest(str(model_dir), "cpu", 32, True, on_servers=True))
+        with pytest.raises(RunError, match="beside the learner to 32 tokens"):
+            await sample(32)
+        assert len((await sample(31))[0].ids) == 1

@@ -35,7 +35,7 @@ class WorkerGroup:
     def __init__(self, placements: list[RankPlacement]) -> None:
         self.updates_begun = 0
         self.is_on_gpu = False
-        self.has_only_shards = False
+        self.has_only_shards = self.was_asked_for_whole = False
         self._placements = placements
         self._clients: list[ModelClient] = []
         self._affinity: OrderedDict[str, int] = OrderedDict()
@@ -110,7 +110,7 @@ class WorkerGroup:
             )
         infos = await asyncio.gather(*(client.call("load", own) for client, own in requests.items()))
         self.info = min(infos, key=lambda info: info.max_context)
-        self.has_only_shards = self.info.has_only_shards
+        self.has_only_shards, self.was_asked_for_whole = self.info.has_only_shards, request.keep_whole
         self.is_on_gpu = await self._clients[0].call("is_on_gpu")
 
     async def sample(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:

@@ -14,6 +14,7 @@ from etude.errors import RunError
 from etude.learner.batch import UpdateAborted
 from etude.processes.concurrency import uninterrupted
 from etude.runtime.runtime import Runtime
+from etude.sampler.remote.weights import WholeModelNeeded
 from etude.store.checkpoints import TrainState
 from etude.store.run_folder import RunFolder
 
@@ -44,7 +45,7 @@ class Checkpointer:
         self._mid_update = True
         try:
             yield
-        except UpdateAborted:
+        except (UpdateAborted, WholeModelNeeded):  # both come before any weight changes
             self._mid_update = False
             raise
 

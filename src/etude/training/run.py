@@ -53,7 +53,7 @@ async def train(
                 if keep_whole:
                     raise
                 keep_whole = True
-                logger.warning("Servers cannot take a call, so the ranks start again with the whole model.")
+                logger.warning("Servers cannot take a call, so the run starts again with the whole model.")
             except ProcessLost as lost:
                 checkpoint = folder.checkpoints.last()
                 restarts = restarts + 1 if checkpoint == restarted_from else 1

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support.engines.rig import rig_test
 from support.processes import until
 
+from etude.errors import RunError
 from etude.sampler.protocol import SampledTokens, SampleRequest
 from etude.sampler.remote.sampler import PartialReply
 
@@ -167,3 +168,13 @@ def test_a_reply_ends_in_the_same_place_however_it_is_cut_and_never_reuses_a_see
         "stop" if 0 in allowed else "length" if len(allowed) == max_tokens else None
     )
     assert len(set(seeds)) == len(seeds)
+
+
+@rig_test
+async def test_where_the_whole_model_does_not_fit_a_call_that_needs_it_fails_alone(rig):
+    await rig.serve()
+    await rig.start()
+    rig.learner.has_only_shards = rig.learner.was_asked_for_whole = True
+    with pytest.raises(RunError, match="top_logprobs needs the whole model"):
+        await rig.sample(top_logprobs=2)
+    assert await rig.sample(max_tokens=2)

@@ -133,7 +133,7 @@ def test_ranks_with_only_their_shards_start_again_for_a_constrained_call(project
     settings = [*json_agent.SETTINGS, "train.steps=2", "cluster.devices=2"]
     assert "cannot" not in succeed("check", project.config, *settings).stdout
     etude.train(project.config, settings)
-    assert (project.run.logs / "run.log").read_text().count("start again with the whole model") == 1
+    assert (project.run.logs / "run.log").read_text().count("starts again with the whole model") == 1
     assert {episode.outcome for episode in project.run.episodes.read()} == {"scored"}
     rows = project.run.metrics.read()
     assert len(rows) == 2 and all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 for row in rows)

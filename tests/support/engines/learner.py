@@ -19,7 +19,7 @@ class Learner:
             model = get_peft_model(model, LoraConfig(r=lora_rank, target_modules="all-linear")).eval()
         self.versions = [model]
         self.is_on_gpu = is_on_gpu
-        self.has_only_shards = False
+        self.has_only_shards = self.was_asked_for_whole = False
         self.updates_begun = 0
         self._senders = {}
 

@@ -237,11 +237,13 @@ class ModelServer:
             self._parts.plan.setup.on_servers
             and len(request.prompt_ids) + request.max_tokens > sampler.max_context
         ):
-            raise RunError(
+            refusal = RunError(
                 f"Free memory limits a call that is sampled beside the learner to {sampler.max_context} "
                 "tokens. Set model.max_context to that or less."
             )
-        sampler.add(command.id, request)
+            self._answer(command, refusal)
+        else:
+            sampler.add(command.id, request)
 
     def _has_command(self) -> bool:
         return bool(select.select([self._channel], [], [], 0)[0])

@@ -133,8 +133,9 @@ class RemoteSampler:
 
     async def _sample_locally(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:
         if self._learner.has_only_shards:
-            # The run then starts its ranks again, with the whole model.
-            self._pool.fail(refusal := WholeModelNeeded.by(_local_feature(request)))
+            refusal = WholeModelNeeded.by(_local_feature(request))
+            if not self._learner.was_asked_for_whole:  # the run then starts again, and asks for it
+                self._pool.fail(refusal)
             raise refusal
         with self._busy():
             async with contextlib.aclosing(self._learner.sample(request)) as pieces:
@@ -166,7 +167,7 @@ class RemoteSampler:
         yield reply.take_new()
 
     async def failure(self) -> Exception:
-        """Waits until no server can be used or a call is refused, and returns why."""
+        """Waits until no server can be used or a call needs the whole model, and returns why."""
         return await self._pool.failure()
 
     def waiting_for(self) -> str | None:

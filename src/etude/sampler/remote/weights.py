@@ -59,6 +59,10 @@ class RemoteLearner(Protocol):
     def has_only_shards(self) -> bool:
         """Then it cannot `sample`."""
 
+    @property
+    def was_asked_for_whole(self) -> bool:
+        """If it still has only shards, the whole model does not fit."""
+
     async def open_sender(self, sender: int, request: SenderRequest) -> dict[str, Any]:
         """Makes the learner's end of a transfer, and returns the server's `init_info`."""
 
