@@ -17,7 +17,7 @@ from transformers.utils.hub import cached_file
 from etude.errors import ConfigError, EtudeError, explain_untrusted_code
 from etude.model import four_bit, lora, quantized
 from etude.model.hub_layout import PROCESSOR_FILES, HubLayout, Shapes, read_beside_shards
-from etude.model.policy import Model, towers
+from etude.model.policy import Model, tower_prefixes
 from etude.model.tensor_files import find_weights, read_into, read_shards, stored_names
 from etude.store.layout import ADAPTER_CONFIG_FILE, PROGRESS_FILE, SHARDED_WEIGHTS, WEIGHTS_FILE
 
@@ -155,7 +155,7 @@ def keep_layout(
     """Notes on the model how it lay on disk. Raises if the files lack a weight that text needs."""
     path = source.path
     # Some models are published without their towers, and text does not need them.
-    optional = tuple(f"{name}." for name in towers(model))
+    optional = tower_prefixes(model)
     if missing := sorted(name for name in absent if not name.startswith(optional)):
         raise ConfigError(
             f"The model {path} has no weights for {missing[0]} ({len(missing)} missing in all). "

@@ -24,7 +24,7 @@ from transformers.core_model_loading import (
 )
 from transformers.dynamic_module_utils import custom_object_save
 
-from etude.model.policy import Model, towers
+from etude.model.policy import Model, tower_prefixes
 
 PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json"),
@@ -56,7 +56,7 @@ class HubLayout:
         transforms = get_model_conversion_mapping(model)
         renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
         converters = [t for t in transforms if isinstance(t, WeightConverter)]
-        prefixes = tuple(f"{name}." for name in towers(model)) if shapes else ()
+        prefixes = tower_prefixes(model) if shapes else ()
         renamed, untrained, used = {}, {}, set()
         for name in shapes:
             own, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)

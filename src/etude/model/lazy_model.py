@@ -15,7 +15,7 @@ from etude.model import files, lora, quantized
 from etude.model.files import ModelSource
 from etude.model.hub_layout import layer_of, read_beside_shards
 from etude.model.hub_reader import HubReader
-from etude.model.policy import Model, towers
+from etude.model.policy import Model, tower_prefixes
 from etude.model.tensor_files import read_shards, stored_names
 from etude.store.layout import ADAPTER_CONFIG_FILE, PROGRESS_FILE, SHARDED_WEIGHTS
 
@@ -33,7 +33,7 @@ class LazyModel:
 
     def unread(self) -> dict[str, str]:
         """The text model's stored parameters: each one's name for `read`, and its name under any adapter."""
-        skipped = tuple(f"{name}." for name in towers(self.model))
+        skipped = tower_prefixes(self.model)
         return {
             name.replace(".base_layer", ""): name
             for name, parameter in self.model.named_parameters()

@@ -8,7 +8,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from etude.errors import ConfigError
-from etude.model.policy import Model, towers
+from etude.model.policy import Model, tower_prefixes, towers
 
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
@@ -41,7 +41,7 @@ def target_names(model: Model, wanted: Sequence[str] | None = None) -> list[str]
 
 def _text_layers(model: Model) -> tuple[dict[str, Any], list[str], list[str]]:
     """Its modules, and the names of its linear layers and experts' weights, leaving out any adapter's."""
-    prefixes = tuple(f"{name}." for name in towers(model))
+    prefixes = tower_prefixes(model)
     modules = {
         name: module
         for name, module in model.named_modules()

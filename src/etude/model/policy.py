@@ -68,6 +68,11 @@ def towers(model: Model) -> list[str]:
     return found
 
 
+def tower_prefixes(model: Model) -> tuple[str, ...]:
+    """The name of any weight in a tower starts with one of these."""
+    return tuple(f"{name}." for name in towers(model))
+
+
 def text_layers(model: Model) -> list[torch.nn.Module]:
     """The text model's repeated blocks, none of which lies inside another."""
     kinds = getattr(model, "_no_split_modules", None) or ()

@@ -35,13 +35,17 @@ class WorkerGroup:
     def __init__(self, placements: list[RankPlacement]) -> None:
         self.updates_begun = 0
         self.is_on_gpu = False
-        self.has_only_shards = self.was_asked_for_whole = False
+        self.was_asked_for_whole = False
         self._placements = placements
         self._clients: list[ModelClient] = []
         self._affinity: OrderedDict[str, int] = OrderedDict()
         self._calls_in_flight = [0] * len(placements)
         self._next_rank = 0
         self._have_joined = False
+
+    @property
+    def has_only_shards(self) -> bool:
+        return self.info.has_only_shards
 
     async def start(self, log_dir: Path) -> None:
         size = len(self._placements)
@@ -110,7 +114,7 @@ class WorkerGroup:
             )
         infos = await asyncio.gather(*(client.call("load", own) for client, own in requests.items()))
         self.info = min(infos, key=lambda info: info.max_context)
-        self.has_only_shards, self.was_asked_for_whole = self.info.has_only_shards, request.keep_whole
+        self.was_asked_for_whole = request.keep_whole
         self.is_on_gpu = await self._clients[0].call("is_on_gpu")
 
     async def sample(self, request: SampleRequest) -> AsyncGenerator[SampledTokens, None]:

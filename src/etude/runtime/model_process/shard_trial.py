@@ -20,7 +20,7 @@ from etude.learner.paths import sorted_paths
 from etude.learner.process_group import ProcessGroup
 from etude.model.decoder import Decoder
 from etude.model.lazy_model import LazyModel, on_device, placeholder, replace_parameters
-from etude.model.policy import Model, Policy, text_layers, towers
+from etude.model.policy import Model, Policy, text_layers, tower_prefixes
 from etude.model.projections import keep_weights_apart
 from etude.runtime.model_process import trial
 from etude.runtime.model_process.trial import ModelPath
@@ -33,7 +33,7 @@ _ELSEWHERE = "it failed on another rank"
 def one_layer_model(lazy: LazyModel, device: torch.device, dtype: torch.dtype) -> Model:
     """It has every layer, but those of a kind all share the first one's weights."""
     model, unread = lazy.model, lazy.unread()
-    in_towers = tuple(f"{name}." for name in towers(model))
+    in_towers = tower_prefixes(model)
     shared: dict[tuple[str, torch.Size], nn.Parameter] = {}
 
     def first_of_its_kind(name: str, parameter: nn.Parameter) -> nn.Parameter:
