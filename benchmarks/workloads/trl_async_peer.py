@@ -6,12 +6,13 @@ Its steps are sized in tokens, so its time is scaled to as many episodes as Etud
 import importlib.util
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
 import types
-import zlib
+
+from etude.processes.services.ports import free_port
+from workloads.trl_peer import reward
 
 # `--peer KEY=JSON` changes any of these. Score centering is work that Etude's step does not do.
 SETTINGS = {
@@ -22,10 +23,6 @@ SETTINGS = {
     "optim": "adamw_torch_fused",
 }
 _CACHE = "24G"
-
-
-def reward(completions, **_):
-    return [zlib.crc32(completion[0]["content"].encode()) / 2**32 for completion in completions]
 
 
 def _serve(model, port, context):
@@ -67,8 +64,7 @@ def _use_attention_of_torch(trainer_module):
 
 
 def time_async_trl(model, prompts, shape, _device, steps, warm_up, changes, scratch):
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    port = free_port()
     server = _serve(model, port, shape.prompt_tokens + shape.reply_tokens + 32)
     try:
         return _train(model, prompts, shape, steps, warm_up, SETTINGS | changes, scratch, port)

@@ -29,6 +29,10 @@ def _user(text):
     return {"role": "user", "content": text}
 
 
+def reward(completions, **_):
+    return [zlib.crc32(completion[0]["content"].encode()) / 2**32 for completion in completions]
+
+
 def _converse(observations, prompts, trainer):
     """TRL at its best: ids in and ids out, no agent or HTTP, and one training row for each episode."""
     tokenizer = trainer.processing_class
@@ -75,9 +79,6 @@ def time_trl(model, prompts, shape, device, steps, warm_up, changes, scratch, im
                 torch.cuda.synchronize()
             ends.append(time.monotonic())
             print(f"TRL's step {len(ends)}: {ends[-1] - ends[-2:][0]:.2f} s", file=sys.stderr, flush=True)
-
-    def reward(completions, **_):
-        return [zlib.crc32(completion[0]["content"].encode()) / 2**32 for completion in completions]
 
     config = trl.GRPOConfig(
         output_dir=str(scratch / "trl"),
