@@ -32,19 +32,26 @@ NAMES = (
 )
 
 
+def _settings(given):
+    pairs = (setting.partition("=") for setting in given)
+    return {key: json.loads(value) for key, _, value in pairs}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=NAMES)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--family", choices=FAMILIES, default="qwen3", help="the model's shape, on a GPU")
-    parser.add_argument("--case", action="append", default=[], help="only this case, for memory")
+    parser.add_argument("--case", action="append", default=[], help="only this case, for memory and scaling")
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
     parser.add_argument("--steps", type=int, help="steps to time, after the warm-up")
     parser.add_argument("--no-peer", action="store_true", help="time Etude alone")
     parser.add_argument(
         "--peer", action="append", default=[], metavar="KEY=JSON", help="change a peer's setting"
     )
-    parser.add_argument("--async-peer", action="store_true", help="AsyncGRPOTrainer, for step and long")
+    parser.add_argument(
+        "--async-peer", nargs="*", metavar="KEY=JSON", help="for step and long: time AsyncGRPOTrainer too"
+    )
     parser.add_argument("--spider", type=Path, help="Spider's folder, for the benchmarks that use it")
     parser.add_argument("--model", default=SMOL, help="a real model, for speculation and sync")
     parser.add_argument("--route", action="append", choices=ROUTES, help="for sync; default: vLLM's three")
@@ -55,8 +62,9 @@ def main():
     arguments = parser.parse_args()
     if arguments.device == "cpu" and arguments.family != "qwen3":
         parser.error("--family is for a GPU. Leave it out with --device cpu.")
-    pairs = (setting.partition("=") for setting in arguments.peer)
-    arguments.peer = {key: json.loads(value) for key, _, value in pairs}
+    arguments.peer = _settings(arguments.peer)
+    if arguments.async_peer is not None:
+        arguments.async_peer = _settings(arguments.async_peer)
     with tempfile.TemporaryDirectory(prefix="etude-benchmark-") as scratch:
         arguments.scratch = Path(scratch)
         arguments.models = (arguments.models or arguments.scratch).resolve()

@@ -15,10 +15,13 @@ def run(arguments):
     }
     talk = dataclasses.replace(TURNS[arguments.device], turns=3)
     shapes |= {"turns": talk, "turns_x10": dataclasses.replace(talk, turns=30)}
+    if unknown := set(arguments.case) - set(shapes):
+        raise SystemExit(f"There is no case {min(unknown)}. Choose from {', '.join(shapes)}.")
     results = {
         name: time_etude(
             arguments, shape, project(arguments, shape, name, steps=steps + 2)[0], steps, warm_up=1
         )
         for name, shape in shapes.items()
+        if name in (arguments.case or shapes)
     }
     return device_rates(arguments) | results

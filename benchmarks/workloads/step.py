@@ -58,13 +58,21 @@ def time_etude(arguments, shape, config, steps, warm_up=2, changes=None):
 
 
 def compare(arguments, shape, steps, peer_settings, warm_up=2):
+    """With two peers, the ratio is to the faster."""
     config, prompts = project(arguments, shape, steps=steps + 8)  # an asynchronous peer samples ahead
     result = device_rates(arguments) | time_etude(arguments, shape, config, steps, warm_up)
-    if not arguments.no_peer:
-        work = (model_for(arguments), prompts, shape, arguments.device, steps, warm_up)
-        peer, settings = (time_async_trl, {}) if arguments.async_peer else (time_trl, peer_settings)
-        result |= in_own_process(peer, *work, settings | arguments.peer, arguments.scratch)
-    return result
+    if arguments.no_peer:
+        return result
+    peers = [(time_trl, peer_settings | arguments.peer)]
+    if arguments.async_peer is not None and shape.turns == 1:
+        peers.append((time_async_trl, arguments.async_peer))
+    work = (model_for(arguments), prompts, shape, arguments.device, steps, warm_up)
+    timed = []
+    for peer, settings in peers:
+        timed.append(in_own_process(peer, *work, settings, arguments.scratch))
+        print(f"{timed[-1]['peer']}: {timed[-1]['peer_s']:.2f} s", file=sys.stderr, flush=True)
+    fastest, *slower = sorted(timed, key=lambda one: one["peer_s"])
+    return result | fastest | {"slower_peers": slower}
 
 
 def run(arguments):

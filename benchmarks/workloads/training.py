@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sqlite3
 import statistics
 import subprocess
 import sys
@@ -75,6 +76,7 @@ def time_steps(config, overrides, device, steps, warm_up=2):
         with _gpu_readings(device) as readings:
             lines = wait_for_lines(process, run_dir / "metrics.jsonl", warm_up + steps)
             elapsed = time.monotonic() - started
+        command_bytes = psutil.Process(process.pid).memory_info().rss
     rows = [json.loads(line) for line in lines[warm_up:]]
 
     def mean(key):
@@ -89,9 +91,18 @@ def time_steps(config, overrides, device, steps, warm_up=2):
         "gpu_busy": statistics.fmean(readings) / 100 if readings else None,
         "max_lag": max(row["max_lag"] for row in rows),
         "peak_memory_gib": rows[-1]["peak_memory_gib"],
+        "command_memory_gib": command_bytes / 2**30,  # its process holds the gateway and the episodes
+        "stored_mb_per_step": _stored_bytes(run_dir) / 1e6 / (warm_up + steps),
         "tokens_sampled": statistics.fmean(row["tokens_per_s"] * row["step_s"] for row in rows),
         **{key: mean(key) for key in ("tokens_total", "tokens_computed", "logprob_gap", "stale_share")},
     }
+
+
+def _stored_bytes(run_dir):
+    with contextlib.closing(sqlite3.connect(run_dir / "episodes.sqlite")) as store:
+        return store.execute(
+            "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        ).fetchone()[0]
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import types
 from etude.processes.services.ports import free_port
 from workloads.trl_peer import reward
 
-# `--peer KEY=JSON` changes any of these. Score centering is work that Etude's step does not do.
+# `--async-peer KEY=JSON` changes any of these. Score centering is work that Etude's step does not do.
 SETTINGS = {
     "dtype": "bfloat16",
     "token_budget": 8500,
@@ -22,7 +22,7 @@ SETTINGS = {
     "score_centering": False,
     "optim": "adamw_torch_fused",
 }
-_CACHE = "24G"
+_CACHE = "34G"  # holds all the replies of `long` at once, and leaves the trainer room
 
 
 def _serve(model, port, context):

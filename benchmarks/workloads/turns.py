@@ -6,7 +6,12 @@ from workloads.floor import device_rates
 from workloads.step import Shape, compare, project, time_etude
 
 SHAPES = {"cuda": Shape(1, 4, 950, 48, turns=30), "cpu": Shape(1, 2, 60, 4, turns=4)}
-_PEER = {"per_device_train_batch_size": 1, "gradient_checkpointing": True, "vllm_gpu_memory_utilization": 0.3}
+_PEER = {
+    "per_device_train_batch_size": 1,
+    "gradient_checkpointing": True,  # an episode's activations would not fit beside vLLM
+    "vllm_gpu_memory_utilization": 0.3,
+    "vllm_importance_sampling_correction": False,  # saves it a forward pass
+}
 
 
 def run(arguments):
