@@ -18,6 +18,7 @@ from etude.learner.optimizer import Optimizer
 from etude.learner.process_group import ProcessGroup, find_store, join, new_cpu_group, open_store
 from etude.model.policy import place
 from etude.model.projections import make_contiguous
+from etude.model.rounding import round_weight
 from etude.runtime.model_process import loading
 from etude.runtime.model_process.memory_plan import MemoryPlan
 from etude.runtime.model_process.protocol import LoadRequest
@@ -55,9 +56,8 @@ def test_streamed_steps_equal_the_devices(device, dtype, use_kernels, monkeypatc
         state = policy.masters | optimizer.state
         if device == "cuda":
             assert all(tensor.is_pinned() == on_host for tensor in state.values() if tensor.ndim)
-        for name, master in policy.masters.items() if device == "cuda" or not use_kernels else ():
-            # The interpreter does not round to the nearest.
-            assert torch.equal(model.get_parameter(name), master.to(device, dtype)), name
+        for name, master in policy.masters.items():
+            assert torch.equal(model.get_parameter(name), round_weight(master.to(device), dtype)), name
         result = {name: tensor.detach().cpu().clone() for name, tensor in state.items()}
         optimizer.reset()
         assert not any(tensor.any() for tensor in optimizer.state.values())

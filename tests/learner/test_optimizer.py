@@ -6,6 +6,7 @@ from etude.learner.optimizer import Optimizer
 from etude.learner.process_group import ProcessGroup
 from etude.model.policy import place
 from etude.model.projections import make_contiguous
+from etude.model.rounding import round_weight
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -27,10 +28,7 @@ def test_the_kernel_takes_the_steps_of_pytorchs_adamw(device):
             optimizer.step(OptimizerSettings(1e-2, 2.0, weight_decay=0.1))
         for name, master in policy.masters.items():
             assert not master.grad.any()
-            # The interpreter does not round to the nearest.
-            torch.testing.assert_close(
-                model.get_parameter(name), master.bfloat16(), atol=0, rtol=0.01 * (device == "cpu")
-            )
+            assert torch.equal(model.get_parameter(name), round_weight(master, torch.bfloat16)), name
         return policy.masters | optimizer.state
 
     torch.testing.assert_close(train(True), train(False), atol=1e-7, rtol=1e-5)

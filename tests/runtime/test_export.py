@@ -9,6 +9,7 @@ from support.projects import Project
 
 import etude
 from etude.model.files import load_model
+from etude.model.rounding import round_weight
 from etude.runtime import export
 
 
@@ -26,7 +27,9 @@ def test_bfloat16_is_the_float32_export_rounded_and_by_layers_both_are_the_same(
 
     wide, narrow = hub.read_tensors(tmp_path / "wide"), hub.read_tensors(tmp_path / "out")
     assert narrow.keys() == wide.keys()
-    assert all(torch.equal(narrow[name], tensor.to(narrow[name].dtype)) for name, tensor in wide.items())
+    masters, working = (load_model(str(tmp_path / name)).state_dict() for name in ("wide", "out"))
+    for name, tensor in working.items():  # in the model's layout, where the experts are one tensor
+        assert torch.equal(tensor, round_weight(masters[name], tensor.dtype)), name
     loaded = load_model(str(tmp_path / "wide"), torch.bfloat16).state_dict()  # a router may stay in float32
     kept = [{name for name, t in tensors.items() if t.dtype == torch.float32} for tensors in (narrow, loaded)]
     assert kept[0] == kept[1] and bool(kept[0]) == (family == "deepseek_v3")

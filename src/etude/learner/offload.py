@@ -23,11 +23,14 @@ class Offload:
         self._backend = torch.get_device_module(device)  # a CPU's streams do nothing
         self._upload, self._download = self._backend.Stream(), self._backend.Stream()
 
-    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        """Each chunk, all on the device. What the current stream writes to it goes back to the host."""
+    def __iter__(self) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
+        """Each chunk's start in its row, and its tensors, all on the device.
+
+        What the current stream writes to them goes back to the host.
+        """
         backend, upload, download = self._backend, self._upload, self._download
         compute, chunks = backend.current_stream(), self._chunks()
-        size = len(chunks[0][0]) if chunks else 0
+        size = max((len(chunk[0]) for _, chunk in chunks), default=0)
         buffers = [
             {column: torch.empty(size, dtype=torch.float32, device=self._device) for column in self._on_host}
             for _ in range(_BUFFERS)
@@ -35,7 +38,7 @@ class Offload:
         emptied: list[Any] = [None] * _BUFFERS
         upload.wait_stream(compute)  # queued work may still use the memory that the buffers were given
         try:
-            for number, chunk in enumerate(chunks):
+            for number, (start, chunk) in enumerate(chunks):
                 turn = number % _BUFFERS
                 staged = {column: buffer[: len(chunk[0])] for column, buffer in buffers[turn].items()}
                 if emptied[turn] is not None:
@@ -44,7 +47,7 @@ class Offload:
                     for column, tensor in staged.items():
                         tensor.copy_(chunk[column], non_blocking=True)
                 compute.wait_stream(upload)
-                yield tuple(staged.get(column, tensor) for column, tensor in enumerate(chunk))
+                yield start, tuple(staged.get(column, tensor) for column, tensor in enumerate(chunk))
                 download.wait_stream(compute)
                 with backend.stream(download):
                     for column, tensor in staged.items():
@@ -53,11 +56,11 @@ class Offload:
         finally:
             backend.synchronize(self._device)  # then the host may read its tensors, and free the buffers
 
-    def _chunks(self) -> list[tuple[Tensor, ...]]:
+    def _chunks(self) -> list[tuple[int, tuple[Tensor, ...]]]:
         """The largest first. Small ones between them would hold the buffers, and leave the bus idle."""
         chunks = (
-            chunk
+            (start, tuple(tensor.detach().view(-1)[start : start + _CHUNK] for tensor in row))
             for row in self._rows
-            for chunk in zip(*(tensor.detach().view(-1).split(_CHUNK) for tensor in row), strict=True)
+            for start in range(0, row[0].numel(), _CHUNK)
         )
-        return sorted((chunk for chunk in chunks if len(chunk[0])), key=lambda chunk: -len(chunk[0]))
+        return sorted(chunks, key=lambda chunk: -len(chunk[1][0]))

@@ -15,6 +15,7 @@ from etude.learner.process_group import ProcessGroup
 from etude.model.pinned import pinned_zeros
 from etude.model.policy import Policy
 from etude.model.projections import TOTAL_GRADIENT
+from etude.model.rounding import round_into
 
 
 def _accumulate(total: Tensor, parameter: Tensor) -> None:
@@ -114,14 +115,15 @@ class Optimizer:
         if self._uses_kernel:
             from etude.model.kernels.adam import adam_step
 
-            adam_step(self._offload or self._rows, self._adam.param_groups[0], int(steps[0]) + 1, clip)
+            chunks = self._offload or ((0, row) for row in self._rows)
+            adam_step(chunks, self._adam.param_groups[0], int(steps[0]) + 1, clip)
             torch._foreach_add_(steps, 1)
             return norm
         if clip < 1:
             torch._foreach_mul_(self._gradients, clip)
         if self._offload:
-            for chunk in self._offload:
-                self._step_chunk(steps[0], *chunk)
+            for start, chunk in self._offload:
+                self._step_chunk(steps[0], start, *chunk)
             torch._foreach_add_(steps, 1)
         else:
             self._adam.step()
@@ -132,6 +134,7 @@ class Optimizer:
     def _step_chunk(
         self,
         steps_taken: Tensor,
+        start: int,
         master: Tensor,
         gradient: Tensor,
         mean: Tensor,
@@ -146,12 +149,11 @@ class Optimizer:
         options["beta1"], options["beta2"] = group["betas"]
         adamw([master], [gradient], [mean], [square], [], [steps_taken.clone()], **options)
         if working is not None:
-            working.copy_(master)
+            round_into(working, master, start)
 
-    @torch.no_grad()
     def refresh_working_weights(self) -> None:
         for parameter, master in self._copies:
-            parameter.copy_(master)
+            round_into(parameter, master)
 
     def discard_gradients(self) -> None:
         torch._foreach_zero_(self._gradients)

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from etude.model.pinned import pinned_zeros
+from etude.model.rounding import round_weight
 
 # transformers' models are reached through attributes that differ by architecture.
 Model = Any
@@ -38,18 +39,27 @@ class Policy:
 
 
 def place(
-    model: Model, device: torch.device, dtype: torch.dtype, trainable: bool, state_on_host: bool = False
+    model: Model,
+    device: torch.device,
+    dtype: torch.dtype,
+    trainable: bool,
+    state_on_host: bool = False,
+    dither_frozen: bool = True,
 ) -> Policy:
-    """Casts only the parameters: buffers, such as rotary frequencies, keep their precision."""
+    """Casts only the parameters: buffers, such as rotary frequencies, keep their precision.
+
+    Without `dither_frozen`, those that get no master round to the nearest, as they do in other programs.
+    """
     masters = {}
     for name, parameter in model.named_parameters():
-        if state_on_host and trainable and parameter.requires_grad:
+        is_trained = trainable and parameter.requires_grad
+        if state_on_host and is_trained:
             masters[name] = pinned_zeros(parameter.shape, device).copy_(parameter.data)
-            parameter.data = parameter.data.to(device).to(dtype).contiguous()
+            parameter.data = round_weight(parameter.data.to(device), dtype).contiguous()
             continue
         stored = parameter.data.to(device)
-        parameter.data = stored.to(dtype)
-        if trainable and parameter.requires_grad:
+        parameter.data = round_weight(stored, dtype) if is_trained or dither_frozen else stored.to(dtype)
+        if is_trained:
             masters[name] = parameter if dtype == torch.float32 else stored.float()
     # Dropout stays off in training too, or the learner would not see the distribution that was sampled.
     return Policy(model.to(device).eval(), masters, state_on_host=state_on_host)

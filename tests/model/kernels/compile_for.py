@@ -99,7 +99,8 @@ def compile_models():
         tiny_family("qwen3_5", linear_key_head_dim=128, linear_value_head_dim=128),
     ]
     wide = torch.zeros(64)
-    adam_step([(wide, wide, wide, wide, wide.bfloat16())], torch.optim.AdamW([wide]).param_groups[0], 1, 1.0)
+    chunks = [(0, (wide, wide, wide, wide, wide.bfloat16()))]
+    adam_step(chunks, torch.optim.AdamW([wide]).param_groups[0], 1, 1.0)
     recompiled = 0
     for model in models:
         place(model, torch.device("cpu"), torch.bfloat16, trainable=True)

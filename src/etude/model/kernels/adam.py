@@ -11,12 +11,25 @@ _BLOCK = 1024
 
 
 @triton.jit
+def _round(master: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """`round_into` of `model/rounding.py`, bit for bit."""
+    mixed = (index.to(tl.int32) + 1) * 0x61C88647
+    mixed = (mixed ^ (mixed >> 16)) * 0x21F0AAAD
+    mixed = (mixed ^ (mixed >> 15)) * 0x735A2D97
+    bits = master.to(tl.int32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    bits += tl.where(size < 0x7F7F0000, (mixed >> 16) & 0xFFFF, 0)
+    return tl.where(size > 0x7F800000, 0x7FC0, bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
 def _step(
     masters: tl.tensor,
     gradients: tl.tensor,
     means: tl.tensor,
     squares: tl.tensor,
     weights: tl.tensor,
+    start: tl.int64,
     count: int,
     clip: float,
     decay: float,
@@ -40,20 +53,21 @@ def _step(
     tl.store(gradients + at, 0.0, inside)
     tl.store(means + at, mean, inside)
     tl.store(squares + at, square, inside)
-    tl.store(weights + at, master, inside)
+    tl.store(weights + at, _round(master, start + at), inside)
 
 
 def adam_step(
-    tensors: Iterable[tuple[Tensor, ...]], settings: dict[str, Any], step: int, clip: float
+    chunks: Iterable[tuple[int, tuple[Tensor, ...]]], settings: dict[str, Any], step: int, clip: float
 ) -> None:
     """`settings` is a parameter group of PyTorch's AdamW. Gradients are multiplied by `clip`, and zeroed.
 
-    Each item is a master weight, its gradient, Adam's two averages and the working weight, all contiguous.
+    Each chunk is the index where it starts in its weight, and its part of the master, the gradient, Adam's
+    two averages and the working weight, all contiguous.
     """
     (beta1, beta2), lr = settings["betas"], settings["lr"]
     rates = (1.0 - lr * settings["weight_decay"], lr / (1 - beta1**step), 1 / (1 - beta2**step))
-    for own in tensors:
+    for start, own in chunks:
         count = own[0].numel()
         _step[(triton.cdiv(count, _BLOCK),)](
-            *own, count, clip, *rates, 1 - beta1, 1 - beta2, settings["eps"], _BLOCK
+            *own, start, count, clip, *rates, 1 - beta1, 1 - beta2, settings["eps"], _BLOCK
         )

@@ -21,6 +21,7 @@ from etude.learner.learner import Learner
 from etude.model import four_bit, lora
 from etude.model.hub_layout import write_configs
 from etude.model.policy import Model
+from etude.model.rounding import round_weight
 from etude.model.tensor_files import find_weights, read_into, stored_names
 from etude.runtime.model_process.hub_tensors import NamedTensor, in_buckets
 from etude.store import layout
@@ -48,7 +49,7 @@ def rounded(model: Model, name: str, tensor: Tensor, dtype: torch.dtype) -> Tens
     """A float32 tensor in `dtype`, unless the model needs it exact."""
     exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     stays = tensor.dtype != torch.float32 or any(re.search(pattern, name) for pattern in exact)
-    return tensor if stays else tensor.to(dtype)
+    return tensor if stays else round_weight(tensor, dtype)
 
 
 @contextlib.contextmanager

@@ -71,7 +71,10 @@ class WholeLoader(Loader):
         return parts
 
     def _place(self, model: Model, trainable: bool) -> Policy:
-        return place(model, self._device, self._dtype, trainable, trainable and self._plan.state_on_host)
+        # FSDP2 rounds to the nearest, and so does a server when it reads an adapter's base.
+        nearest = self._plan.setup.sharded or (self._request.on_servers and self._request.lora)
+        on_host = trainable and self._plan.state_on_host
+        return place(model, self._device, self._dtype, trainable, on_host, dither_frozen=not nearest)
 
     def _read(self, path: str, trainable: bool) -> Model:
         dtype = torch.float32 if self._dtype == torch.float32 else "auto"
