@@ -28,9 +28,8 @@ def round_into(weight: Tensor, master: Tensor, start: int = 0) -> None:
         return
     if master.numel() > _CHUNK:
         rows = _CHUNK * len(master) // master.numel()
-        for part, source in zip(
-            *(t.split(rows) if rows else t.unbind() for t in (weight, master)), strict=True
-        ):
+        pieces = (tensor.split(rows) if rows else tensor.unbind() for tensor in (weight, master))
+        for part, source in zip(*pieces, strict=True):
             round_into(part, source, start)
             start += part.numel()
         return
