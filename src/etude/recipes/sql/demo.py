@@ -19,7 +19,6 @@ query_max_tokens = 32
 
 [model]
 path = "HuggingFaceTB/SmolLM2-135M-Instruct"
-device = "cpu"  # these few small updates would mostly round away in a GPU's bfloat16 weights
 
 [warm_start]  # just enough to teach the format, so that the rest is left to RL
 data = "demonstrations.jsonl"
