@@ -51,6 +51,11 @@ def wandering_score(task, answer, episode):
     return zlib.crc32(f"{episode.id} {answer}".encode()) / 2**32
 
 
+def mixed_score(task, answer, episode):
+    """A task's secret is the reward of all its episodes. One with none always has signal."""
+    return wandering_score(task, answer, episode) if task["secret"] is None else task["secret"]
+
+
 def silent(task, llm):
     return "no call"
 

@@ -189,6 +189,8 @@ def test_a_users_advantage_that_breaks_its_contract_is_named():
     [
         ({"group_size": 1}, 'set group_size to 2 or more, or use algorithm = "reinforce"'),
         ({"algorithm": "reinforce", "max_refills": 2}, "raise group_size, or set max_refills = 0"),
+        ({"algorithm": "ppo", "prioritize_tasks": True}, "raise group_size, or remove it"),
+        ({"algorithm": "distill", "prioritize_tasks": True}, "which are not used; remove it"),
         ({"algorithm": "reinforce", "tasks_per_step": 1}, 'set advantage = "running"'),
         (
             {"critic_lr": 1e-4},

@@ -57,7 +57,7 @@ def _built_in_or_own(*names: str) -> AfterValidator:
 
 class AlgorithmSettings(Section):
     algorithm: Literal["grpo", "dr_grpo", "rloo", "gspo", "reinforce", "dapo", "ppo", "distill"] = "grpo"
-    """A [preset](algorithms.md), which changes the defaults below."""
+    """A [preset](algorithms.md) for the defaults below."""
     tasks_per_step: int = Field(32, ge=1)
     """Groups in one step."""
     group_size: int = Field(4, ge=1)
@@ -71,7 +71,7 @@ class AlgorithmSettings(Section):
     aggregation: Aggregation = "token-mean"
     """Or `token-sum`, `seq-mean-token-sum`, `seq-mean-token-mean` or `seq-mean-token-sum-norm`."""
     updates_per_step: int = Field(1, ge=1)
-    """Mini-batches in one step: optimiser updates, each on its share of the groups."""
+    """Optimiser updates in one step, each on a mini-batch of the groups."""
     epochs_per_step: int = Field(1, ge=1)
     """Passes over a step's mini-batches."""
     clip_low: float = Field(0.2, gt=0, lt=1)
@@ -87,23 +87,25 @@ class AlgorithmSettings(Section):
     entropy_coef: float = Field(0.0, ge=0)
     """Weight of the entropy bonus."""
     discount: float = Field(1.0, gt=0, le=1)
-    """A reward is multiplied by this for each earlier turn."""
+    """Multiplies a reward for each earlier turn."""
     max_refills: int = Field(0, ge=0)
     """Dynamic sampling: up to this many more steps' worth of groups replace those with zero variance."""
+    prioritize_tasks: bool = False
+    """[Favours tasks that had signal](algorithms.md#prioritized-tasks)."""
     episode_tokens: int | None = Field(None, ge=1)
     """An episode's limit of trained tokens, for the length penalty and the norm. Default: a call's limit."""
     overlong_penalty: float = Field(0.0, ge=0)
-    """Subtracted from the return of an episode that reaches its token limit."""
+    """Subtracted from the return of an episode at its token limit."""
     overlong_buffer: float = Field(0.2, gt=0, le=1)
-    """The last share of that limit, over which the penalty grows from zero."""
+    """The last share of that limit, where the penalty grows from zero."""
     drop_truncated: bool = False
-    """An episode with a reply that was cut off counts in the baseline but is not trained."""
+    """An episode with a truncated reply counts in the baseline but is not trained."""
     gae_lambda: float = Field(1.0, ge=0, le=1)
     """GAE's lambda, for each token."""
     critic_lr: float = Field(1e-5, gt=0)
     """The critic's learning rate."""
     value_clip: float = Field(0.5, gt=0)
-    """How far the critic's values may move in one step before their loss is clipped."""
+    """How far a step may move the critic's values before their loss is clipped."""
 
     @property
     def episodes_per_step(self) -> int:
@@ -160,6 +162,10 @@ class AlgorithmSettings(Section):
             yield "dynamic sampling chooses groups by their rewards, which are not used; set max_refills = 0"
         if self.group_size < 2 and self.max_refills:
             yield "dynamic sampling would drop every group of one; raise group_size, or set max_refills = 0"
+        if self.prioritize_tasks and not self.uses_rewards:
+            yield "prioritize_tasks chooses tasks by their rewards, which are not used; remove it"
+        if self.group_size < 2 and self.prioritize_tasks:
+            yield "prioritize_tasks looks for rewards that differ in a group; raise group_size, or remove it"
         if self.advantage == "batch" and self.episodes_per_step < 2:
             yield 'a batch baseline needs two episodes; raise tasks_per_step, or set advantage = "running"'
         if self.has_critic and self.episodes_per_step < 2:

@@ -44,6 +44,8 @@ class OnlineConfig(Config):
             )
         if train.max_refills:
             raise ValueError("train.max_refills resamples groups, and online there are none; remove it")
+        if train.prioritize_tasks:
+            raise ValueError("train.prioritize_tasks chooses tasks, and online the agents do; remove it")
         if train.epochs:
             raise ValueError("train.epochs counts passes over a data set; set train.steps, or neither")
         if train.steps is None and train.lr_schedule != "constant":

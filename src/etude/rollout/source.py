@@ -6,11 +6,12 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 from etude.config import Config
-from etude.data.tasks import ShuffledIndices
 from etude.processes.concurrency import cancel_all, run_together
 from etude.records import Episode, EpisodeSpec, Group, Task, derive_seed
 from etude.rollout.rewards import reward_failures
+from etude.rollout.task_sampler import TaskSampler
 from etude.store.checkpoints import TrainState
+from etude.store.task_state import TaskSamplerState
 
 
 class GroupSource(Protocol):
@@ -31,6 +32,9 @@ class GroupSource(Protocol):
 
     async def take(self, groups: int) -> list[Group]: ...
 
+    def end_step(self, has_zero_variance: Callable[[Group], bool]) -> TaskSamplerState | None:
+        """Called once a step has taken all its groups. Returns what a checkpoint needs to choose tasks."""
+
     async def release(self, saved: TrainState) -> None:
         """Called once `saved` is checkpointed. The groups that it covers may be discarded."""
 
@@ -41,7 +45,7 @@ RunEpisode = Callable[[EpisodeSpec], Coroutine[Any, Any, Episode]]
 
 
 class TaskRollouts:
-    """Runs a group for each task of a shuffled stream. A group's position gives its id and seeds."""
+    """Runs a group for each task that `TaskSampler` chooses. A group's position gives its id and seeds."""
 
     is_live = False
 
@@ -50,10 +54,11 @@ class TaskRollouts:
         self._config = config
         self._run_episode = run_episode
         self._tasks = tasks
-        self._order = ShuffledIndices(len(tasks), derive_seed(state.seed, "tasks"))
+        self._sampler = TaskSampler(len(tasks), config.train, state)
         self._to_repeat = deque(state.unfinished_groups)
         self._started: dict[int, asyncio.Task[Group]] = {}
         self._ended: asyncio.Queue[int] = asyncio.Queue()
+        self._taken: dict[int, Group] = {}  # by the current step
 
     @property
     def unfinished_groups(self) -> tuple[int, ...]:
@@ -72,12 +77,24 @@ class TaskRollouts:
                 self.next_group += 1
 
     async def take(self, groups: int) -> list[Group]:
-        """Returns the first groups to finish, in the stream's order."""
+        """Returns the first groups to finish, in the order that they started."""
         taken: dict[int, Group] = {}
         while len(taken) < groups:
             position = await self._ended.get()
             taken[position] = self._started.pop(position).result()
+        self._taken |= taken
         return [taken[position] for position in sorted(taken)]
+
+    def end_step(self, has_zero_variance: Callable[[Group], bool]) -> TaskSamplerState:
+        def has_signal(group: Group) -> bool | None:
+            if not has_zero_variance(group):
+                return True
+            # An unscored episode might have been the one that differed.
+            return None if any(episode.outcome == "unscored" for episode in group) else False
+
+        taken, self._taken = self._taken, {}
+        self._sampler.end_step({position: has_signal(taken[position]) for position in sorted(taken)})
+        return self._sampler.state
 
     async def release(self, saved: TrainState) -> None:
         pass
@@ -86,17 +103,18 @@ class TaskRollouts:
         await cancel_all(self._started.values())
 
     def _start(self, position: int) -> None:
-        self._started[position] = asyncio.create_task(self._run_group(position))
+        task = self._tasks[self._sampler.choose(position)]
+        self._started[position] = asyncio.create_task(self._run_group(position, task))
         self._started[position].add_done_callback(lambda _: self._ended.put_nowait(position))
 
-    async def _run_group(self, position: int) -> Group:
+    async def _run_group(self, position: int, task: Task) -> Group:
         config = self._config
         specs = [
             EpisodeSpec(
                 episode_id=f"train-{position}-{member}",
                 group_id=f"train-{position}",
                 split="train",
-                task=self._tasks[self._order[position]],
+                task=task,
                 seed=derive_seed(config.seed, "train", position, member),
                 temperature=config.sampling.temperature,
                 max_tokens=config.sampling.max_tokens,

@@ -17,6 +17,7 @@ from etude.errors import RunError
 from etude.records import Stage
 from etude.store.files import sync
 from etude.store.layout import OPTIMIZER_FILE, PROGRESS_FILE, SHARDED_OPTIMIZER
+from etude.store.task_state import TaskSamplerState
 
 _UNFINISHED = ".partial-"
 _NAME = re.compile(r"(step|warm-start)-(\d{6,})")  # exactly, so that a user's copy is never pruned
@@ -31,12 +32,13 @@ class TrainState:
     step: int = 0
     warm_start_step: int = 0
     warm_started: bool = False
-    next_group: int = 0  # the position in the shuffled stream of tasks
-    unfinished_groups: tuple[int, ...] = ()  # earlier positions that are still to be trained
+    next_group: int = 0  # groups are numbered in the order that they start
+    unfinished_groups: tuple[int, ...] = ()  # earlier ones that are still to be trained
     baseline: float | None = None  # the running mean of returns, if that is the baseline
     # What counts towards `epochs`, since a resume may change a step's size. Formats 1 and 2 have neither.
     tasks_done: int | None = None
     demonstrations_done: int | None = None
+    task_sampler: TaskSamplerState | None = None  # none before the first step, online, or in formats 1 and 2
 
     @property
     def stage(self) -> Stage:
@@ -114,7 +116,8 @@ class Checkpoints:
     def commit(self, draft: Path, state: TrainState) -> None:
         files = sorted(path for path in draft.rglob("*") if path.is_file())
         sizes = {str(file.relative_to(draft)): file.stat().st_size for file in files}
-        (draft / PROGRESS_FILE).write_text(json.dumps(dataclasses.asdict(state) | {"sizes": sizes}, indent=2))
+        fields = vars(state) | {"sizes": sizes}
+        (draft / PROGRESS_FILE).write_text(json.dumps(fields, indent=2, default=TaskSamplerState.to_json))
         for path in [*draft.rglob("*"), draft]:
             sync(path)
         draft.rename(self.folder / state.name)
@@ -146,6 +149,8 @@ class Checkpoints:
         try:
             fields = json.loads((folder / PROGRESS_FILE).read_text())
             sizes = fields.pop("sizes", {})
+            if sampler := fields.get("task_sampler"):
+                fields["task_sampler"] = TaskSamplerState.from_json(sampler)
             state = TrainState(**fields)
         except (OSError, ValueError, TypeError, AttributeError) as error:
             folder.lstat()  # raises if it was pruned

@@ -77,6 +77,9 @@ class Trainer:
     async def _update(self, step: int, groups: StepGroups) -> None:
         runtime, steps = self.runtime, self.inputs.steps
         runtime.status.activity = f"learning from step {step}"
+        # Before `_prefetching`, so that its timer decides neither the next tasks nor what a checkpoint holds.
+        task_sampler = self.source.end_step(self.advantages.has_zero_variance)
+        next_group, unfinished_groups = self.source.next_group, self.source.unfinished_groups
         batch = await make_train_batch(groups.kept, runtime.config, step, steps, runtime.sampler)
         async with self.recorder.storing_episodes(step, groups):
             self.health.inspect(step, groups.episodes, is_last=step == steps)
@@ -95,8 +98,9 @@ class Trainer:
         self.health.inspect_signal(groups.episodes, zero_advantage < len(groups.all), runtime.config.train)
         self.checkpointer.advance(
             step=step,
-            next_group=self.source.next_group,
-            unfinished_groups=self.source.unfinished_groups,
+            next_group=next_group,
+            unfinished_groups=unfinished_groups,
+            task_sampler=task_sampler,
             baseline=self.advantages.baseline,
             tasks_done=tasks_done(self.checkpointer.state, runtime.config) + self._tasks_in(step, step),
         )

@@ -159,6 +159,7 @@ def test_the_example(server, model_dir):
     [
         ("train.advantage=group_std", '"batch" or "running"'),
         ("train.max_refills=2", "remove it"),
+        ("train.prioritize_tasks=true", "online the agents do; remove it"),
         ("train.algorithm=ppo train.tasks_per_step=1 train.group_size=1", "raise tasks_per_step"),
         ("train.epochs=1", "set train.steps"),
         ("train.lr_schedule=cosine", "set train.steps"),

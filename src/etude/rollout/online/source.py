@@ -69,6 +69,9 @@ class OnlineRollouts:
         settle_rewards(episodes)
         return [[episode] for episode in episodes]
 
+    def end_step(self, has_zero_variance: Callable[[Group], bool]) -> None:
+        pass
+
     async def release(self, saved: TrainState) -> None:
         await asyncio.to_thread(self._inbox.drop_through, saved.next_group)
 
