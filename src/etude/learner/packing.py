@@ -8,6 +8,7 @@ with no gradient, to store its keys and values for them, and last to learn.
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -131,9 +132,11 @@ def _cut_trunk(
     """The first piece's branches, its trunk's length, and the paths that go on below the trunk.
 
     The trunk follows the largest subtree at each fork. It ends as soon as the rest fits in one pass, since
-    each of its tokens is computed twice.
+    each of its tokens is computed twice. If that takes several trunks, they get equal shares.
     """
-    wanted = min(largest, max(_size(paths, prefix) - largest, int(_SMALLEST_SHARE * largest)))
+    excess = _size(paths, prefix) - largest
+    trunks = max(1, math.ceil(excess / largest))
+    wanted = max(math.ceil(excess / trunks), int(_SMALLEST_SHARE * largest))
     depth, size = prefix, 0
     sides: list[Branch] = []
     while size < wanted:
