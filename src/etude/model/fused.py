@@ -6,7 +6,7 @@ is restated whole, as four products and a few kernels.
 
 import functools
 import sys
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -22,6 +22,15 @@ from etude.model.projections import Projections, make_contiguous, stacked
 
 # By name, because a short trial cannot show that a layer does nothing more at any position or size.
 _LLAMA_LAYOUTS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
+
+
+@runtime_checkable
+class RotatingMixer(Protocol):
+    """A mixer that caches keys and values as it rotates them, which saves each layer a kernel."""
+
+    def rotate_and_attend(
+        self, layer: AttentionLayer, heads: Tensor, angles: Tensor, gains: Tensor | None, eps: float
+    ) -> Tensor: ...
 
 
 def fused_forwards(modules: dict[str, Any], architecture: Architecture) -> Patches:
@@ -87,20 +96,15 @@ class _FusedLayer:
 
         With `rows`, all that follows attention is computed for those tokens alone.
         """
-        layer, attention, eps = self._layer, self._attention, self._eps
+        layer, eps = self._layer, self._eps
         normed, residual = add_norm(update, residual, layer.input_layernorm.weight, eps)
         own, mlp, has_few_rows = layer.self_attn, layer.mlp, is_skinny(normed)
         if has_few_rows and are_bare(own.q_proj, own.k_proj, own.v_proj):
             heads = skinny_linear(normed, _weight(own.q_proj, own.k_proj, own.v_proj))
         else:
             heads = self._qkv(normed)
-        heads = heads.view(len(normed), -1, attention.width)
-        if getattr(own, "use_rope", True):
-            gains = stacked([norm.weight for norm in self._head_norms]) if self._head_norms else None
-            queries, keys, values = rotate(heads, angles, gains, eps, attention.key_heads)
-        else:
-            queries, keys, values = heads.split([attention.query_heads, *2 * [attention.key_heads]], 1)
-        mixed = select_rows(mixer.attend(attention, queries, keys, values, None).flatten(1), rows)
+        heads = heads.view(len(normed), -1, self._attention.width)
+        mixed = select_rows(self._attend(heads, angles, mixer).flatten(1), rows)
         if has_few_rows and are_bare(own.o_proj):
             update = skinny_linear(mixed, own.o_proj.weight, in_parts=True)
         else:
@@ -113,6 +117,17 @@ class _FusedLayer:
             return skinny_linear(hidden, mlp.down_proj.weight, in_parts=True), residual
         with patched(patches):
             return mlp(normed[None]).squeeze(0), residual
+
+    def _attend(self, heads: Tensor, angles: Tensor, mixer: Mixer) -> Tensor:
+        attention = self._attention
+        if getattr(self._layer.self_attn, "use_rope", True):
+            gains = stacked([norm.weight for norm in self._head_norms]) if self._head_norms else None
+            if isinstance(mixer, RotatingMixer):
+                return mixer.rotate_and_attend(attention, heads, angles, gains, self._eps)
+            queries, keys, values = rotate(heads, angles, gains, self._eps, attention.key_heads)
+        else:
+            queries, keys, values = heads.split([attention.query_heads, *2 * [attention.key_heads]], 1)
+        return mixer.attend(attention, queries, keys, values, None)
 
 
 class FusedDecoder(Decoder):

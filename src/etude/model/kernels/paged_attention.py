@@ -31,7 +31,7 @@ class _Launch(NamedTuple):
 
 
 @triton.jit
-def _layer_cache(addresses: tl.tensor, layer: int, like: tl.tensor) -> tl.tensor:
+def layer_cache(addresses: tl.tensor, layer: int, like: tl.tensor) -> tl.tensor:
     return tl.multiple_of(tl.load(addresses + layer).to(tl.pointer_type(like.dtype.element_ty)), 16)
 
 
@@ -51,7 +51,7 @@ def _store(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    slot = _layer_cache(addresses, layer, keys) + tl.load(slots + token) * 2 * WIDTH + columns
+    slot = layer_cache(addresses, layer, keys) + tl.load(slots + token) * 2 * WIDTH + columns
     tl.store(slot, tl.load(keys + token * key_stride + columns, inside), inside)
     tl.store(slot + WIDTH, tl.load(values + token * value_stride + columns, inside), inside)
 
@@ -116,7 +116,7 @@ def _attend(
     query_at = token.to(tl.int64) * token_stride + head * WIDTH
     query = tl.load(queries + query_at[:, None] + dims, inside[:, None], 0.0)
     position = tl.load(positions + token, inside, -1).to(tl.int32)[:, None]
-    cache = _layer_cache(addresses, layer, queries) + kv_head * WIDTH
+    cache = layer_cache(addresses, layer, queries) + kv_head * WIDTH
 
     first, last = tl.load(offsets + tile), tl.load(offsets + tile + 1)
     share = tl.cdiv(last - first, tl.num_programs(2))
@@ -136,8 +136,9 @@ def _attend(
                 + columns % PAGE
             )
             at = cache + slot[:, None] * (2 * KV_HEADS * WIDTH) + dims
-            scores = softmax.scores(tl.dot(query, tl.trans(tl.load(at))), scale, SOFTCAP)
-            peak, mass, total = softmax.absorb(scores, tl.load(at + KV_HEADS * WIDTH), peak, mass, total)
+            products = softmax.cap(tl.dot(query, tl.trans(tl.load(at))), scale, SOFTCAP)
+            values = tl.load(at + KV_HEADS * WIDTH)
+            peak, mass, total = softmax.absorb(products, scale, values, peak, mass, total)
         first += unmasked * (KEYS // PAGE)
     for start in range(first, last, KEYS // PAGE):
         index = start + columns // PAGE
@@ -145,7 +146,7 @@ def _attend(
         entry = entries + index * 4
         slot = tl.load(entry, listed, 0).to(tl.int64) * PAGE + columns % PAGE
         at = cache + slot[:, None] * (2 * KV_HEADS * WIDTH) + dims
-        scores = softmax.scores(tl.dot(query, tl.trans(tl.load(at))), scale, SOFTCAP)
+        products = softmax.cap(tl.dot(query, tl.trans(tl.load(at))), scale, SOFTCAP)
         distance = position - (tl.load(entry + 1, listed, 0) + columns % PAGE)[None, :]
         if lookahead is None:
             visible = distance >= 0
@@ -155,8 +156,8 @@ def _attend(
             visible &= distance < WINDOW
         visible &= token[:, None] >= tl.load(entry + 2, listed, 0)[None, :]
         visible &= token[:, None] < tl.load(entry + 3, listed, 0)[None, :]
-        scores = tl.where(visible, scores, float("-inf"))
-        peak, mass, total = softmax.absorb(scores, tl.load(at + KV_HEADS * WIDTH), peak, mass, total)
+        products = tl.where(visible, products, float("-inf"))
+        peak, mass, total = softmax.absorb(products, scale, tl.load(at + KV_HEADS * WIDTH), peak, mass, total)
 
     mean, log_mass = softmax.finish(peak, mass, total)
     out_row = (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * tl.num_programs(2) + split

@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from etude.model.architecture import AttentionLayer
 from etude.model.kernels.launch import early_launch, follow_previous_kernel
 from etude.model.kernels.norm import BACKWARD_PROGRAMS
+from etude.model.kernels.paged_attention import layer_cache
 
 
 @triton.jit
@@ -22,12 +24,15 @@ def _inverse_rms(low: tl.tensor, high: tl.tensor, eps: float, HALF: tl.constexpr
     return tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["layer"])
 def _forward(
     heads: tl.tensor,
     angles: tl.tensor,
     gains: tl.tensor,
     out: tl.tensor,
+    slots: tl.tensor,
+    addresses: tl.tensor,
+    layer: int,
     eps: float,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -50,8 +55,18 @@ def _forward(
     cos = tl.load(angles + token * 2 * HALF + dims)
     sin = tl.load(angles + token * 2 * HALF + HALF + dims)
     is_value = head >= QUERIES + KEYS
-    tl.store(out + at, tl.where(is_value, raw_low, low * cos - high * sin), inside)
-    tl.store(out + at + HALF, tl.where(is_value, raw_high, high * cos + low * sin), inside)
+    low, high = (
+        tl.where(is_value, raw_low, low * cos - high * sin),
+        tl.where(is_value, raw_high, high * cos + low * sin),
+    )
+    if slots is not None:
+        row = tl.load(slots + token) * 2 * KEYS + head - QUERIES
+        cached = layer_cache(addresses, layer, heads) + row * 2 * HALF + dims
+        tl.store(cached, low, inside & (head >= QUERIES))
+        tl.store(cached + HALF, high, inside & (head >= QUERIES))
+        inside = head < QUERIES
+    tl.store(out + at, low, inside)
+    tl.store(out + at + HALF, high, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -110,6 +125,11 @@ def _backward(
             tl.store(part + HALF, tl.sum(tl.where(chosen, d_gain_high, 0.0), 0))
 
 
+def _constants(heads: Tensor, eps: float, keys: int) -> tuple[float, int, int, int, int]:
+    _, count, width = heads.shape
+    return eps, count - 2 * keys, keys, width // 2, 1 << (count - 1).bit_length()
+
+
 class _Rotate(torch.autograd.Function):
     """It splits the heads itself, so that their three gradients need not be joined."""
 
@@ -117,10 +137,11 @@ class _Rotate(torch.autograd.Function):
     def forward(
         ctx: Any, heads: Tensor, angles: Tensor, gains: Tensor | None, eps: float, keys: int
     ) -> tuple[Tensor, ...]:
-        tokens, count, width = ctx.shape = heads.shape
-        out = torch.empty_like(heads)
-        ctx.constants = (eps, count - 2 * keys, keys, width // 2, 1 << (count - 1).bit_length())
-        _forward[(tokens,)](heads, angles, gains, out, *ctx.constants, num_warps=8, **early_launch(out))
+        tokens, count, _ = ctx.shape = heads.shape
+        out, ctx.constants = torch.empty_like(heads), _constants(heads, eps, keys)
+        _forward[(tokens,)](
+            heads, angles, gains, out, None, None, 0, *ctx.constants, num_warps=8, **early_launch(out)
+        )
         ctx.save_for_backward(None if gains is None else heads, angles, gains)
         return tuple(out.split([count - 2 * keys, keys, keys], 1))
 
@@ -141,6 +162,23 @@ def rotate(heads: Tensor, angles: Tensor, gains: Tensor | None, eps: float, key_
     A row of `angles` is the cosines, then the sines. `gains` is the query norm's weight, then the key norm's.
     """
     return list(_Rotate.apply(heads, angles, gains, eps, key_heads))
+
+
+def rotate_into_cache(
+    heads: Tensor,
+    angles: Tensor,
+    gains: Tensor | None,
+    eps: float,
+    layer: AttentionLayer,
+    slots: Tensor,
+    addresses: Tensor,
+) -> Tensor:
+    """`rotate` and then `paged_attention.store`, in one kernel. Returns the queries."""
+    out, constants = torch.empty_like(heads), _constants(heads, eps, layer.key_heads)
+    _forward[(len(heads),)](
+        heads, angles, gains, out, slots, addresses, layer.index, *constants, num_warps=8, **early_launch(out)
+    )
+    return out[:, : layer.query_heads]
 
 
 @triton.jit(do_not_specialize=["head_stride"])

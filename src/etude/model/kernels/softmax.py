@@ -16,12 +16,16 @@ def with_packed_heads(heads: Tensor) -> Tensor:
 
 
 @triton.jit
+def cap(products: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """The result is still to be scaled."""
+    if SOFTCAP is not None:
+        products = (2 * tl.sigmoid(products * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP / scale)
+    return products
+
+
+@triton.jit
 def scores(products: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tl.tensor:
-    if SOFTCAP is None:
-        capped = products * (scale * LOG2_E)
-    else:
-        capped = (2 * tl.sigmoid(products * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
-    return capped
+    return cap(products, scale, SOFTCAP) * (scale * LOG2_E)
 
 
 @triton.jit
@@ -51,10 +55,11 @@ def begin_with_sink(
 
 @triton.jit
 def absorb(
-    scores: tl.tensor, values: tl.tensor, peak: tl.tensor, mass: tl.tensor, total: tl.tensor
+    products: tl.tensor, scale: float, values: tl.tensor, peak: tl.tensor, mass: tl.tensor, total: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.exp2(scores - higher[:, None])
+    """It scales the products itself, since that and subtracting the peak are then one instruction."""
+    higher = tl.maximum(peak, tl.max(products, 1) * (scale * LOG2_E))
+    weights = tl.exp2(products * (scale * LOG2_E) - higher[:, None])
     shrink = tl.exp2(peak - higher)
     total = tl.dot(weights.to(values.dtype), values, total * shrink[:, None])
     return higher, mass * shrink + tl.sum(weights, 1), total

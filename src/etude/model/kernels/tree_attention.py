@@ -87,12 +87,12 @@ def _forward(
                 values.load([start, head // GROUP * WIDTH]),
             )
             columns = start + tl.arange(0, KEYS)
-            scores = softmax.scores(tl.dot(query, tl.trans(key)), scale, SOFTCAP)
+            products = softmax.cap(tl.dot(query, tl.trans(key)), scale, SOFTCAP)
             if MASKED:
-                scores = _hide(
-                    scores, prefix + rows[:, None], columns[None, :], ends, positions, lookahead, WINDOW
+                products = _hide(
+                    products, prefix + rows[:, None], columns[None, :], ends, positions, lookahead, WINDOW
                 )
-            peak, mass, total = softmax.absorb(scores, value, peak, mass, total)
+            peak, mass, total = softmax.absorb(products, scale, value, peak, mass, total)
     mean, log_mass = softmax.finish(peak, mass, total)
     _store_rows(out + head * WIDTH, rows, HEADS * WIDTH, tokens, mean, WIDTH)
     tl.store(log_masses + head * padded_tokens + rows, log_mass)

@@ -18,6 +18,7 @@ from etude.model.image_inputs import overlaps
 from etude.model.kernels import paged_attention
 from etude.model.kernels.convolution import convolve_from_states
 from etude.model.kernels.delta_rule import advance_states
+from etude.model.kernels.rotary import rotate_into_cache
 from etude.model.kernels.vocabulary import sample_tokens
 from etude.sampler.embedded.base import PASSES_AHEAD, Sequence
 from etude.sampler.embedded.cache import KVCache
@@ -40,7 +41,7 @@ from etude.sampler.embedded.scheduler import SchedulerLimits, Span
 _DECODE_TILE = 4
 _DRAFT_TILE = 32  # for every width, so that one kernel is compiled
 _DECODE_SIZES = (4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
-_PREFILL_SIZES = (64, 128, 256, 512, 768, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096)
+_PREFILL_SIZES = (64, 128, *range(256, 4097, 256))
 
 # Attention layers with the same window and largest tile share a plan.
 _PlanKey = tuple[int | None, int]
@@ -69,7 +70,7 @@ def _download(ids: Tensor, logprobs: Tensor) -> Callable[[], Sampled]:
 
 @dataclass(frozen=True)
 class _KernelMixer:
-    """Implements `Mixer`, on the runner's buffers."""
+    """Implements `Mixer` and `RotatingMixer`, on the runner's buffers."""
 
     cache: KVCache
     page_size: int
@@ -85,6 +86,15 @@ class _KernelMixer:
     ) -> Tensor:
         if layer.stores_keys:
             paged_attention.store(keys, values, self.slots, self.cache.addresses, layer.index)
+        return self._attend_to_cache(layer, queries, sinks)
+
+    def rotate_and_attend(
+        self, layer: AttentionLayer, heads: Tensor, angles: Tensor, gains: Tensor | None, eps: float
+    ) -> Tensor:
+        queries = rotate_into_cache(heads, angles, gains, eps, layer, self.slots, self.cache.addresses)
+        return self._attend_to_cache(layer, queries, None)
+
+    def _attend_to_cache(self, layer: AttentionLayer, queries: Tensor, sinks: Tensor | None) -> Tensor:
         layout = (self.positions, *self.plans[_plan_key(layer)], self.cache.addresses)
         return paged_attention.attend(
             layer,
