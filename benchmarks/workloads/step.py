@@ -57,15 +57,15 @@ def time_etude(arguments, shape, config, steps, warm_up=2, changes=None):
     return {**asdict(shape), **result, "floor_s": floor}
 
 
-def compare(arguments, shape, steps, peer_settings, warm_up=2):
+def compare(arguments, shape, steps, peer_settings, async_settings=None, warm_up=2):
     """With two peers, the ratio is to the faster."""
     config, prompts = project(arguments, shape, steps=steps + 8)  # an asynchronous peer samples ahead
     result = device_rates(arguments) | time_etude(arguments, shape, config, steps, warm_up)
     if arguments.no_peer:
         return result
     peers = [(time_trl, peer_settings | arguments.peer)]
-    if arguments.async_peer is not None and shape.turns == 1:
-        peers.append((time_async_trl, arguments.async_peer))
+    if arguments.async_peer is not None and async_settings is not None:
+        peers.insert(0, (time_async_trl, async_settings | arguments.async_peer))
     work = (model_for(arguments), prompts, shape, arguments.device, steps, warm_up)
     timed = []
     for peer, settings in peers:
@@ -76,4 +76,4 @@ def compare(arguments, shape, steps, peer_settings, warm_up=2):
 
 
 def run(arguments):
-    return compare(arguments, SHAPES[arguments.device], arguments.steps or 4, {})
+    return compare(arguments, SHAPES[arguments.device], arguments.steps or 4, {}, {})

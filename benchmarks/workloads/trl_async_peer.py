@@ -21,16 +21,16 @@ SETTINGS = {
     "gradient_checkpointing": False,
     "score_centering": False,
     "optim": "adamw_torch_fused",
+    "cache": "20G",  # the server's
 }
-_CACHE = "34G"  # holds all the replies of `long` at once, and leaves the trainer room
 
 
-def _serve(model, port, context):
+def _serve(model, port, context, cache):
     options = {
         "host": "127.0.0.1",
         "port": port,
         "max-model-len": context,
-        "kv-cache-memory-bytes": _CACHE,
+        "kv-cache-memory-bytes": cache,
         "gpu-memory-utilization": 0.2,
         "logprobs-mode": "processed_logprobs",
         "weight-transfer-config": json.dumps({"backend": "nccl"}),
@@ -64,10 +64,10 @@ def _use_attention_of_torch(trainer_module):
 
 
 def time_async_trl(model, prompts, shape, _device, steps, warm_up, changes, scratch):
-    port = free_port()
-    server = _serve(model, port, shape.prompt_tokens + shape.reply_tokens + 32)
+    port, settings = free_port(), SETTINGS | changes
+    server = _serve(model, port, shape.prompt_tokens + shape.reply_tokens + 32, settings.pop("cache"))
     try:
-        return _train(model, prompts, shape, steps, warm_up, SETTINGS | changes, scratch, port)
+        return _train(model, prompts, shape, steps, warm_up, settings, scratch, port)
     finally:
         server.terminate()
         server.wait()
