@@ -87,7 +87,7 @@ def train_through(tmp_path, sampler, settings):
     gaps, moved = [row["logprob_gap"] for row in rows], statistics.fmean(distances)
     print(f"\nGaps {gaps}; to the untrained model {moved}; syncs {[row['sync_s'] for row in rows[1:]]} s")
     assert [(row["episodes_scored"], row["stale_share"]) for row in rows] == [(4, 0)] * 4
-    assert all(row["grad_norm"] > 0 for row in rows)
+    assert all(row["grad_norm"] > 0 for row in rows[:-1])  # by the last step, all replies may be the same
     return max(gaps), moved, log
 
 
