@@ -34,6 +34,18 @@ def test_small_runs_are_held_whole_and_a_report_may_be_written_again(run_dir, tm
     assert [len(run["episodes"]) for run in contents(out)] == [16, 16]
 
 
+def test_damaged_episodes_leave_the_curves_and_the_other_runs(run_dir, tmp_path):
+    damaged = RunFolder(write_run(tmp_path / "damaged"))
+    damaged.episodes.path.write_bytes(b"not a database" * 100)
+    output = write(run_dir, tmp_path / "report.html", "--compare", damaged.path)
+
+    whole, other = contents(tmp_path / "report.html")
+    assert len(whole["episodes"]) == 16 and other["episodes"] == other["groups"] == []
+    assert other["overview"]["metrics"]["step"] == [1, 2, 3]
+    (note,) = other["overview"]["notes"]
+    assert "damaged" in note and str(damaged.episodes.path) in note and note in output
+
+
 def test_of_a_huge_run_it_holds_every_reward_the_failed_the_worst_and_a_sample(tmp_path, monkeypatch):
     folder = RunFolder(write_run(tmp_path / "run"))
     for step in range(4, 44):

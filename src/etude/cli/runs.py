@@ -111,9 +111,12 @@ def report(
     """Write the dashboard as one file that needs no server."""
     from etude.dashboard.report import write_report
 
-    overviews = write_report(_open_runs([run_dir, *(compare or [])]), out)
+    runs = _open_runs([run_dir, *(compare or [])])
+    overviews = write_report(runs, out)
     say(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB).")
     for run in overviews:
+        for note in run["notes"][len(runs[0].skipped) :]:
+            say(f"Warning: {note}", file=sys.stderr)
         if run["episodes_held"] < run["episodes_in_run"]:
             say(
                 f"It has every curve and reward of {run['name']}, and the text of {run['episodes_held']:,} "

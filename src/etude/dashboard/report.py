@@ -78,7 +78,18 @@ def _require_free(out: Path) -> None:
 
 def _describe(run: Run, runs: int, images: _HeldImages) -> tuple[Row, list[Row], str]:
     """Its overview, the list of all its groups, and the episodes that fit, as JSON."""
-    overview, episodes = run.overview(), Episodes(run)
+    overview = run.overview()
+    try:
+        groups, held = _choose_episodes(Episodes(run), runs, images)
+    except RunError as error:  # its curves, and the other runs, are still worth a report
+        groups, held = [], []
+        overview["notes"].append(f"The episodes are left out. {error}")
+    stored = sum(len(group["episodes"]) for group in groups)
+    overview |= {"written_at": time.time(), "episodes_held": len(held), "episodes_in_run": stored}
+    return overview, groups, _json_list(held)
+
+
+def _choose_episodes(episodes: Episodes, runs: int, images: _HeldImages) -> tuple[list[Row], list[str]]:
     pages = [episodes.groups(EpisodeRange())]
     while pages[-1]["next"]:
         pages.append(episodes.groups(EpisodeRange(before=pages[-1]["next"])))
@@ -102,8 +113,7 @@ def _describe(run: Run, runs: int, images: _HeldImages) -> tuple[Row, list[Row],
     hold(_failed(members), _SHARE_OF_TROUBLE)
     hold(_worst(members), _SHARE_OF_TROUBLE)
     hold(_sample(groups), 1)
-    overview |= {"written_at": time.time(), "episodes_held": len(held), "episodes_in_run": len(members)}
-    return overview, groups, _json_list(held.values())
+    return groups, list(held.values())
 
 
 def _failed(members: list[_Member]) -> list[int]:
