@@ -62,6 +62,8 @@ def main():
     arguments = parser.parse_args()
     if arguments.device == "cpu" and arguments.family != "qwen3":
         parser.error("--family is for a GPU. Leave it out with --device cpu.")
+    if arguments.async_peer is not None and arguments.name not in ("step", "long"):
+        parser.error("--async-peer is for step and long. Leave it out.")
     arguments.peer = _settings(arguments.peer)
     if arguments.async_peer is not None:
         arguments.async_peer = _settings(arguments.async_peer)

@@ -31,6 +31,7 @@ def qwen_preset(arguments):
 
 def run(arguments):
     config, overrides = qwen_preset(arguments)
+    # Its passes have many sizes, and each size's graph is captured when it first occurs.
     result = time_steps(config, overrides, arguments.device, arguments.steps or 5, warm_up=3)
     rates = device_rates(arguments)
     decode_steps = _TURNS * _QUERY_TOKENS + (_TURNS - 1) * _CHECK_TOKENS

@@ -64,7 +64,7 @@ def compare(arguments, shape, steps, peer_settings, async_settings=None, warm_up
     if arguments.no_peer:
         return result
     peers = [(time_trl, peer_settings | arguments.peer)]
-    if arguments.async_peer is not None and async_settings is not None:
+    if arguments.async_peer is not None:
         peers.insert(0, (time_async_trl, async_settings | arguments.async_peer))
     work = (model_for(arguments), prompts, shape, arguments.device, steps, warm_up)
     timed = []

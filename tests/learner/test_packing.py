@@ -83,3 +83,8 @@ def test_a_conversation_takes_passes_in_step_with_its_tokens(turns):
     trees = pack(examples, 120)
     assert sum(tree.size for tree in trees if not tree.forward_only) == 12 * turns
     assert sum(not tree.forward_only for tree in trees) <= turns // 10 + 1
+
+
+def test_a_call_a_little_over_two_passes_long_has_two_equal_trunks():
+    trees = pack([Example([0] * 210, [1])], 100)
+    assert [tree.size for tree in trees if tree.forward_only] == [55, 55]

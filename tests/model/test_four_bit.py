@@ -50,7 +50,7 @@ def quantized_and_plain(name, backend):
     with_adapter(model := MODELS[name]())
     for parameter in model.parameters():
         parameter.data = parameter.data.to(backend.dtype).float()
-    four_bit.round_weights(reference := copy.deepcopy(model))
+    four_bit.simulate_quantization(reference := copy.deepcopy(model))
     four_bit.quantize(model, torch.device(backend.device))
     return place(model, torch.device(backend.device), backend.dtype, trainable=True), reference
 
@@ -123,7 +123,7 @@ def test_a_gpu_samples_from_graphs_and_never_holds_the_16_bit_model(family, tmp_
     assert "Triton" in parts.info.path and not parts.info.warnings
     has_grouped_kernel = torch.cuda.get_device_capability()[0] >= 9
     assert parts.sampler.uses_graphs or (family == "qwen3_moe" and not has_grouped_kernel)
-    four_bit.round_weights(reference := load_model(folder, torch.float32))
+    four_bit.simulate_quantization(reference := load_model(folder, torch.float32))
     for count in (2, 80):  # the library has a kernel for few rows, and dequantizes for many
         replies = run_requests(parts.sampler, [SampleRequest([5, 6, 7], 12, 1.0, n) for n in range(count)])
         gaps = [plain_logprobs(reference, [5, 6, 7], r.ids) - torch.tensor(r.logprobs) for r in replies[:4]]

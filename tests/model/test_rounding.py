@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from support import hub
 from support.batches import OBJECTIVE, as_batch, make_learner, random_forest
 from support.models import tiny_model
 from support.policies import CPU, ON_GPU, Backend, plain_logprobs
 
 from etude.learner.batch import OptimizerSettings, TrainBatch
 from etude.model import rounding
+from etude.model.files import load_model
 from etude.model.rounding import round_into, round_weight
 from etude.runtime.model_process import loading, whole_loader
 from etude.runtime.model_process.protocol import LoadRequest
@@ -140,3 +142,12 @@ def test_a_resume_and_an_evaluation_have_the_weights_that_sampled(
 def test_an_adapters_base_is_rounded_as_its_servers_round_it(load_in_bfloat16, model_dir):
     model = load_in_bfloat16(model_dir, True, lora=(2, 4.0), on_servers=True).whole.policy.model
     assert torch.equal(model.lm_head.weight, tiny_model().lm_head.weight.bfloat16())
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_tower_is_rounded_as_transformers_rounds_it(trainable, load_in_bfloat16, tmp_path):
+    folder = hub.save_as_on_the_hub(tmp_path, "qwen3_5")
+    stored = load_model(str(folder), torch.float32).model.visual.state_dict()
+    assert any(not torch.equal(rounded(tensor), tensor.bfloat16()) for tensor in stored.values())
+    tower = load_in_bfloat16(folder, trainable).whole.policy.model.model.visual.state_dict()
+    torch.testing.assert_close(tower, {name: t.bfloat16() for name, t in stored.items()}, atol=0, rtol=0)

@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 from support.groups import configure, episode
 
+from etude.config.train import TrainSettings
 from etude.data.tasks import ShuffledIndices
 from etude.errors import RunError
 from etude.records import derive_seed
@@ -176,6 +177,18 @@ def test_the_state_of_a_million_tasks_is_small_and_its_damage_is_explained(tmp_p
     progress.write_text(progress.read_text().replace('"no_signal": "', '"no_signal": "AAAA'))
     with pytest.raises(RunError, match=r"task_sampler is damaged.*Restore it"):
         Checkpoints(tmp_path).last()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"stream_position": "x"}, {"replays": ((0.5, 1, 1),)}, {"replays": ((100, 1, 1),)}, {"no_signal": b"1"}],
+)
+def test_a_state_with_impossible_values_is_refused(damage, tmp_path):
+    run = Run(100, any_result)
+    run.tasks(2)
+    state = replace(run.state, task_sampler=replace(run.state.task_sampler, **damage))
+    with pytest.raises(RunError, match=r"damaged.*Restore it"):
+        TaskSampler(100, TrainSettings(prioritize_tasks=True), saved(state, tmp_path))
 
 
 @pytest.mark.parametrize(

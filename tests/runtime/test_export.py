@@ -29,7 +29,8 @@ def test_bfloat16_is_the_float32_export_rounded_and_by_layers_both_are_the_same(
     assert narrow.keys() == wide.keys()
     masters, working = (load_model(str(tmp_path / name)).state_dict() for name in ("wide", "out"))
     for name, tensor in working.items():  # in the model's layout, where the experts are one tensor
-        assert torch.equal(tensor, round_weight(masters[name], tensor.dtype)), name
+        rounding = torch.Tensor.to if "visual" in name else round_weight
+        assert torch.equal(tensor, rounding(masters[name], tensor.dtype)), name
     loaded = load_model(str(tmp_path / "wide"), torch.bfloat16).state_dict()  # a router may stay in float32
     kept = [{name for name, t in tensors.items() if t.dtype == torch.float32} for tensors in (narrow, loaded)]
     assert kept[0] == kept[1] and bool(kept[0]) == (family == "deepseek_v3")

@@ -107,7 +107,7 @@ def run_requests(sampler, requests, between_steps=lambda step: None):
     return [replies[index] for index in range(len(requests))]
 
 
-def each_family(families=FAMILIES, interpreted=("gemma4", "gpt_oss", "qwen3_5")):
+def each_family(families=FAMILIES, interpreted=("gemma2", "gemma4", "gpt_oss", "qwen3_5")):
     """Parameters for `backend` and `family`. Triton's interpreter is slow, so it takes one of each kind."""
     cases = [pytest.param(CPU, name, id=f"cpu-{name}") for name in families]
     for label, backend in (("gpu", GPU_FAMILIES), ("gpu-float32", GPU_FLOAT32)):

@@ -248,7 +248,7 @@ def _load_adapted(source: ModelSource, dtype: torch.dtype | str, merge: bool) ->
     merge = merge or not is_checkpoint
     plain = _load(base, torch.float32 if merge else dtype)
     if merge and four_bit.is_marked(folder):
-        four_bit.round_weights(plain)
+        four_bit.simulate_quantization(plain)
     if not is_checkpoint:
         return _merged(peft.PeftModel.from_pretrained(plain, folder))
     adapted = add_saved_adapter(plain, folder, base.path)

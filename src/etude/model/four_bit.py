@@ -143,7 +143,7 @@ def quantize(model: Model, device: torch.device) -> None:
             outermost.forward = functools.partial(_experts_forward, outermost, module)
 
 
-def round_weights(model: Model) -> None:
+def simulate_quantization(model: Model) -> None:
     """Gives plain weights the values that they have in 4 bits, so that an adapter can be merged into them."""
     for _, module, name in quantizable(model):
         weight = getattr(module, name)

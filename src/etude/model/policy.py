@@ -48,9 +48,9 @@ def place(
 ) -> Policy:
     """Casts only the parameters: buffers, such as rotary frequencies, keep their precision.
 
-    Without `dither_frozen`, those that get no master round to the nearest, as they do in other programs.
+    Towers round to the nearest, since they hold no update. So do all frozen weights without `dither_frozen`.
     """
-    masters = {}
+    masters, in_towers = {}, tower_prefixes(model)
     for name, parameter in model.named_parameters():
         is_trained = trainable and parameter.requires_grad
         if state_on_host and is_trained:
@@ -58,7 +58,8 @@ def place(
             parameter.data = round_weight(parameter.data.to(device), dtype).contiguous()
             continue
         stored = parameter.data.to(device)
-        parameter.data = round_weight(stored, dtype) if is_trained or dither_frozen else stored.to(dtype)
+        is_dithered = is_trained or (dither_frozen and not name.startswith(in_towers))
+        parameter.data = round_weight(stored, dtype) if is_dithered else stored.to(dtype)
         if is_trained:
             masters[name] = parameter if dtype == torch.float32 else stored.float()
     # Dropout stays off in training too, or the learner would not see the distribution that was sampled.

@@ -8,8 +8,11 @@ from collections.abc import Mapping
 
 from etude.config.train import TrainSettings
 from etude.data.tasks import ShuffledIndices
+from etude.errors import RunError
 from etude.records import derive_seed
 from etude.store.checkpoints import TrainState
+from etude.store.files import RESTORE_OR_MOVE
+from etude.store.layout import PROGRESS_FILE
 from etude.store.task_state import TaskSamplerState
 
 REPLAY_DELAY = 4  # in steps, so that the weights have moved
@@ -34,6 +37,11 @@ class TaskSampler:
         saved = state.task_sampler or TaskSamplerState(
             state.next_group, tuple((group, self._order[group], 0) for group in state.unfinished_groups)
         )
+        if not saved.fits(tasks):
+            raise RunError(
+                f"The checkpoint {state.name} names other tasks than the {tasks:,} in data.train, so its "
+                f"{PROGRESS_FILE} is damaged. {RESTORE_OR_MOVE}"
+            )
         self._position = saved.stream_position
         self._unfinished = {group: (task, replay) for group, task, replay in saved.unfinished}
         self._replays: dict[int, tuple[int, int]] = {}  # by task, and in the order that they are due

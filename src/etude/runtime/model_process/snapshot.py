@@ -48,8 +48,9 @@ def _write_index(folder: Path, metadata: dict[str, Any], files: dict[str, str]) 
 def rounded(model: Model, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A float32 tensor in `dtype`, unless the model needs it exact."""
     exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    stays = tensor.dtype != torch.float32 or any(re.search(pattern, name) for pattern in exact)
-    return tensor if stays else round_weight(tensor, dtype)
+    if tensor.dtype != torch.float32 or any(re.search(pattern, name) for pattern in exact):
+        return tensor
+    return tensor.to(dtype) if name in model.hub_layout.untrained else round_weight(tensor, dtype)
 
 
 @contextlib.contextmanager

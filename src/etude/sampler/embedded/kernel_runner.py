@@ -91,6 +91,7 @@ class _KernelMixer:
     def rotate_and_attend(
         self, layer: AttentionLayer, heads: Tensor, angles: Tensor, gains: Tensor | None, eps: float
     ) -> Tensor:
+        assert layer.stores_keys
         queries = rotate_into_cache(heads, angles, gains, eps, layer, self.slots, self.cache.addresses)
         return self._attend_to_cache(layer, queries, None)
 
