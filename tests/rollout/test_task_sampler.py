@@ -187,7 +187,7 @@ def test_a_state_with_impossible_values_is_refused(damage, tmp_path):
     run = Run(100, any_result)
     run.tasks(2)
     state = replace(run.state, task_sampler=replace(run.state.task_sampler, **damage))
-    with pytest.raises(RunError, match=r"damaged.*Restore it"):
+    with pytest.raises(RunError, match=r"progress.json (is damaged|cannot be read).*Restore it"):
         TaskSampler(100, TrainSettings(prioritize_tasks=True), saved(state, tmp_path))
 
 

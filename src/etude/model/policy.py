@@ -44,13 +44,13 @@ def place(
     dtype: torch.dtype,
     trainable: bool,
     state_on_host: bool = False,
-    dither_frozen: bool = True,
+    undithered: tuple[str, ...] = (),
 ) -> Policy:
     """Casts only the parameters: buffers, such as rotary frequencies, keep their precision.
 
-    Towers round to the nearest, since they hold no update. So do all frozen weights without `dither_frozen`.
+    Frozen weights whose names start with one of `undithered` round to the nearest, as in other programs.
     """
-    masters, in_towers = {}, tower_prefixes(model)
+    masters = {}
     for name, parameter in model.named_parameters():
         is_trained = trainable and parameter.requires_grad
         if state_on_host and is_trained:
@@ -58,7 +58,7 @@ def place(
             parameter.data = round_weight(parameter.data.to(device), dtype).contiguous()
             continue
         stored = parameter.data.to(device)
-        is_dithered = is_trained or (dither_frozen and not name.startswith(in_towers))
+        is_dithered = is_trained or not name.startswith(undithered)
         parameter.data = round_weight(stored, dtype) if is_dithered else stored.to(dtype)
         if is_trained:
             masters[name] = parameter if dtype == torch.float32 else stored.float()

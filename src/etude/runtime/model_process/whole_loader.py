@@ -12,7 +12,7 @@ from etude.learner.network import Network, TrainedNetwork
 from etude.model import four_bit
 from etude.model.decoder import Decoder
 from etude.model.files import load_model
-from etude.model.policy import Model, Policy, add_value_head, place
+from etude.model.policy import Model, Policy, add_value_head, place, tower_prefixes
 from etude.model.rope import fix_rope_scaling
 from etude.runtime.model_process.loader import Loader, as_the_teachers
 from etude.runtime.model_process.parts import Parts
@@ -74,7 +74,8 @@ class WholeLoader(Loader):
         # FSDP2 rounds to the nearest, and so does a server when it reads an adapter's base.
         nearest = self._plan.setup.sharded or (self._request.on_servers and self._request.lora)
         on_host = trainable and self._plan.state_on_host
-        return place(model, self._device, self._dtype, trainable, on_host, dither_frozen=not nearest)
+        undithered = ("",) if nearest else tower_prefixes(model)  # a tower holds no update to keep
+        return place(model, self._device, self._dtype, trainable, on_host, undithered)
 
     def _read(self, path: str, trainable: bool) -> Model:
         dtype = torch.float32 if self._dtype == torch.float32 else "auto"
