@@ -93,7 +93,10 @@ class TaskRollouts:
             return None if any(episode.outcome == "unscored" for episode in group) else False
 
         taken, self._taken = self._taken, {}
-        self._sampler.end_step({position: has_signal(taken[position]) for position in sorted(taken)})
+        results: dict[int, bool | None] = dict.fromkeys(sorted(taken))
+        if self._config.train.prioritize_tasks:  # the learner waits for this
+            results = {position: has_signal(taken[position]) for position in results}
+        self._sampler.end_step(results)
         return self._sampler.state
 
     async def release(self, saved: TrainState) -> None:
