@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from workloads.agent import qwen_preset
 from workloads.step import Shape, project, time_etude
-from workloads.training import time_steps
+from workloads.training import chosen_cases, time_steps
 
 
 class Case(NamedTuple):
@@ -81,13 +81,10 @@ def _time_long_episodes(arguments):
 
 
 def run(arguments):
-    known = [*_CASES, _LONG_EPISODES]
     if arguments.device != "cuda":
         raise SystemExit("This benchmark needs a GPU.")
-    if unknown := set(arguments.case) - set(known):
-        raise SystemExit(f"There is no case {min(unknown)}. Choose from {', '.join(known)}.")
     results = {}
-    for name in arguments.case or known:
+    for name in chosen_cases(arguments, [*_CASES, _LONG_EPISODES]):
         is_long = name == _LONG_EPISODES
         results[name] = _time_long_episodes(arguments) if is_long else _time_case(arguments, _CASES[name])
         print(json.dumps({"case": name, **results[name]}), file=sys.stderr, flush=True)

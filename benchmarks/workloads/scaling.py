@@ -4,6 +4,7 @@ import dataclasses
 
 from workloads.floor import device_rates
 from workloads.step import SHAPES, project, time_etude
+from workloads.training import chosen_cases
 from workloads.turns import SHAPES as TURNS
 
 
@@ -15,13 +16,12 @@ def run(arguments):
     }
     talk = dataclasses.replace(TURNS[arguments.device], turns=3)
     shapes |= {"turns": talk, "turns_x10": dataclasses.replace(talk, turns=30)}
-    if unknown := set(arguments.case) - set(shapes):
-        raise SystemExit(f"There is no case {min(unknown)}. Choose from {', '.join(shapes)}.")
+    chosen = chosen_cases(arguments, shapes)
     results = {
         name: time_etude(
             arguments, shape, project(arguments, shape, name, steps=steps + 2)[0], steps, warm_up=1
         )
         for name, shape in shapes.items()
-        if name in (arguments.case or shapes)
+        if name in chosen
     }
     return device_rates(arguments) | results

@@ -23,6 +23,13 @@ _ETUDE = (
 _PHASES = ("sample_s", "agent_wait_s", "learn_s", "save_s")
 
 
+def chosen_cases(arguments, known):
+    """Those that `--case` names, or else all."""
+    if unknown := set(arguments.case) - set(known):
+        raise SystemExit(f"There is no case {min(unknown)}. Choose from {', '.join(known)}.")
+    return arguments.case or list(known)
+
+
 def write_project(folder, model, device, tasks, agent):
     """The agent is a file in agents/, with `solve` and `score`. Workloads change the rest by overrides."""
     folder.mkdir()
