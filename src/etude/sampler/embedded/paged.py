@@ -160,6 +160,8 @@ class PagedSampler(EmbeddedSampler):
         most_steps, left = self.scheduler.limits.decode_steps, self._passes_left()
         if width > 1:  # a pass gains about two tokens
             most_steps, left = min(most_steps, MAX_PASSES), -(-left // 2)
+        if width > 1 and last_prefill:  # while the device prefills, and outside the timing
+            self._drafter.record(running)
         is_timed = left >= most_steps and not (last_prefill and chooser.cost(batch_size, width))
         if is_timed and last_prefill:  # whose time must not count
             last_prefill()
