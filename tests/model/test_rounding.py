@@ -68,7 +68,7 @@ def test_the_kernel_rounds_as_torch_does(device, start):
     pytest.importorskip("triton")
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("the kernels run on the GPU here, not in Triton's interpreter")
-    from etude.model.kernels.adam import adam_step
+    from etude.model.kernels import adam
 
     torch.manual_seed(0)
     edges = torch.tensor([0.0, 1e-40, 1.0, torch.finfo(torch.bfloat16).max, LARGEST, torch.inf, torch.nan])
@@ -76,9 +76,11 @@ def test_the_kernel_rounds_as_torch_does(device, start):
     master = torch.cat([edges.repeat(20), -edges.repeat(20), anything]).to(device)
     weight, expected = torch.zeros_like(master).bfloat16(), torch.zeros(len(master)).bfloat16()
     state = (torch.zeros_like(master) for _ in range(3))
-    adam_step([(start, (master, *state, weight))], torch.optim.AdamW([master], lr=0).param_groups[0], 1, 1.0)
+    settings = torch.optim.AdamW([master], lr=0).param_groups[0]
+    adam.adam_step([(start, (master, *state, weight))], settings, 1, 1.0)
+    adam.round_into(alone := torch.zeros_like(weight), master, start)
     round_into(expected, master.cpu(), start)
-    assert torch.equal(bits(weight), bits(expected))
+    assert torch.equal(bits(weight), bits(expected)) and torch.equal(bits(alone), bits(expected))
 
 
 @pytest.mark.parametrize(

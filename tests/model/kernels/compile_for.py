@@ -22,7 +22,7 @@ from etude.learner.paths import sorted_paths
 from etude.model.architecture import AttentionLayer
 from etude.model.fused import kernel_decoder
 from etude.model.kernels import launch, paged_attention, skinny_gemm, tree_tiles
-from etude.model.kernels.adam import adam_step
+from etude.model.kernels.adam import adam_step, round_into
 from etude.model.kernels.tree_attention import TreeAttention
 from etude.model.policy import place
 from etude.model.tracing import trace
@@ -101,6 +101,7 @@ def compile_models():
     wide = torch.zeros(64)
     chunks = [(0, (wide, wide, wide, wide, wide.bfloat16()))]
     adam_step(chunks, torch.optim.AdamW([wide]).param_groups[0], 1, 1.0)
+    round_into(wide.bfloat16(), wide, 64)
     recompiled = 0
     for model in models:
         place(model, torch.device("cpu"), torch.bfloat16, trainable=True)

@@ -22,6 +22,21 @@ def _round(master: tl.tensor, index: tl.tensor) -> tl.tensor:
     return tl.where(size > 0x7F800000, 0x7FC0, bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
 
 
+@triton.jit(do_not_specialize=["start"])
+def _round_all(
+    weights: tl.tensor, masters: tl.tensor, start: tl.int64, count: int, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < count
+    tl.store(weights + at, _round(tl.load(masters + at, inside), start + at), inside)
+
+
+def round_into(weight: Tensor, master: Tensor, start: int) -> None:
+    """The rounding alone, from float32 to bfloat16. Both are contiguous."""
+    count = master.numel()
+    _round_all[(triton.cdiv(count, _BLOCK),)](weight, master, start, count, _BLOCK)
+
+
 @triton.jit
 def _step(
     masters: tl.tensor,
