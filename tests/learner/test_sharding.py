@@ -12,8 +12,9 @@ from etude import RunError
 from etude.learner.batch import OptimizerSettings
 from etude.learner.micro_batch import MicroBatchLimits
 from etude.learner.process_group import explain_broken_contact, join, new_cpu_group, open_store
-from etude.learner.sharding import refresh, require_gradients_in_place, shard
+from etude.learner.sharding import refresh, require_gradients_in_place, require_own_rounding, shard
 from etude.model.policy import Policy
+from etude.model.rounding import round_weight
 from etude.runtime.model_process.client import SILENCE_LIMITS_S
 
 
@@ -47,7 +48,7 @@ def test_sharded_gradients_equal_plain_rows_and_reach_the_sampler(backend, prepa
     for name, before in gathered.items():
         after = sharded.masters[name].full_tensor()
         assert not torch.equal(after, before)
-        assert torch.equal(whole.model.get_parameter(name), after.to(backend.dtype))
+        assert torch.equal(whole.model.get_parameter(name), round_weight(after, backend.dtype))
 
 
 @pytest.mark.parametrize("backend", ALL_BACKENDS)
@@ -69,6 +70,14 @@ def test_a_torch_that_sums_gradients_in_new_memory_is_refused(backend, one_rank,
     monkeypatch.setattr(torch.Tensor, "backward", backward_into_new_memory)
     with pytest.raises(RunError, match="does not add gradients in place"):
         require_gradients_in_place(one_rank, backend.dtype)
+
+
+@pytest.mark.parametrize("backend", ALL_BACKENDS[:1])
+def test_a_torch_that_casts_the_shards_itself_is_refused(one_rank, monkeypatch):
+    require_own_rounding(one_rank, torch.bfloat16)
+    monkeypatch.setattr("etude.learner.sharding.round_when_gathered", lambda *_: None)
+    with pytest.raises(RunError, match="does not let Etude round the weights"):
+        require_own_rounding(one_rank, torch.bfloat16)
 
 
 @pytest.mark.parametrize("backend", ALL_BACKENDS[:1])

@@ -3,10 +3,14 @@
 import asyncio
 import dataclasses
 import functools
+import os
 import re
+from pathlib import Path
 
 import pytest
+import support
 import torch
+from safetensors.torch import load_file
 from support.batches import OBJECTIVE, as_batch, random_forest, with_random_routing
 from support.families import save_tiny_family
 from support.forked import logging_to
@@ -17,13 +21,17 @@ import etude
 from etude.config.train import TrainSettings
 from etude.learner.batch import OptimizerSettings, TrainBatch
 from etude.model.files import load_model
+from etude.model.lora import stored_name
+from etude.model.rounding import round_weight
 from etude.model.tracing import trace
 from etude.processes.child import start_module
+from etude.runtime.model_process.hub_tensors import sample_weights
 from etude.runtime.model_process.loading import load_parts
 from etude.runtime.model_process.protocol import LoadRequest
 from etude.runtime.model_process.snapshot import Snapshot
 from etude.runtime.placement import LOOPBACK, LocalPlacement, RankPlacement
 from etude.runtime.worker_group import WorkerGroup
+from etude.store.layout import ADAPTER_FILE
 
 MODELS = {
     "dense": functools.partial(save_tiny_model, model_type="qwen3"),
@@ -36,11 +44,15 @@ LR = 1e-3
 TOLERANCES = {"cpu": (1e-4, 1e-3), "cuda": (0.1, 0.3)}
 
 
-def on_the_first_gpu(rank):
+def on_the_first_gpu(rank, support_module=None):
     async def launch(name, module, log, cwd=None, env=None):
         nccl = {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "INFO"}
         nccl["NCCL_DEBUG_FILE"] = str(log.with_name(f"nccl-{rank}.log"))
-        return await start_module(name, module, log, cwd, {**(env or {}), **nccl})
+        env = {**(env or {}), **nccl}
+        if support_module:
+            paths = [str(Path(support.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        return await start_module(name, support_module or module, log, cwd, env)
 
     return RankPlacement(launch, LOOPBACK, 0)
 
@@ -116,6 +128,84 @@ async def test_two_ranks_give_one_ranks_gradient_and_their_checkpoint_resumes_on
     assert all(a < whole and b < worst for found in errors.values() for a, b in found), errors
     if device == "cuda":
         assert_nccl_had_two_ranks(tmp_path)
+
+
+async def weights_that_are_rounded_otherwise(workers, request, folder):
+    """Than one device rounds the same masters: in each rank's passes and sampler, and for a server."""
+    (sent := folder / "sent").mkdir(parents=True)
+    files = [folder / f"rank-{rank}.pt" for rank in range(len(workers._clients))]
+    await asyncio.gather(*(c.call("dump_weights", f) for c, f in zip(workers._clients, files, strict=True)))
+    held = {(file.stem, role): pair for file in files for role, pair in torch.load(file).items()}
+    assert len(held) == len(files) * (1 + request.train.has_critic + (not request.on_servers))
+    masters = held["rank-0", "actor"][1]
+    assert any(not torch.equal(round_weight(m, torch.bfloat16), m.bfloat16()) for m in masters.values())
+
+    await workers.write_weights(sent)
+    if request.lora:
+        stored = load_file(sent / ADAPTER_FILE)
+        served = {name: stored[stored_name(name)] for name in masters}
+    else:
+        served = load_model(str(sent), torch.bfloat16).state_dict()
+    held["server", "actor"] = (served, masters)
+    wrong = [
+        (*holder, name)
+        for holder, (weights, sources) in held.items()
+        for name, master in sources.items()
+        if not torch.equal(weights[name], round_weight(master, torch.bfloat16))
+    ]
+    # These show whether a server took an update.
+    parts = [served[name].chunk(len(files) if request.on_servers else 1)[0] for name in masters]
+    expected = sample_weights(torch.nn.ParameterList(parts), torch.bfloat16)
+    if sorted(await workers.sample_weights()) != sorted(expected):
+        wrong.append("the sample")
+    return wrong
+
+
+# A model, an algorithm, an adapter, the place of Adam's state, and whether servers sample.
+ROUNDING_CASES = {
+    "cuda": [("tied", "ppo", None, "auto", False), ("tied", "grpo", (4, 8.0), "auto", True)],
+    "cpu": [
+        ("tied", "ppo", None, "host", False),
+        ("tied", "grpo", (4, 8.0), "auto", True),
+        ("mixture", "ppo", None, "auto", True),
+        ("mixture", "grpo", (4, 8.0), "auto", False),
+    ],
+}
+
+
+# Of three ranks, the last has fewer rows of most weights, and none of some.
+@pytest.mark.parametrize(("device", "size"), [("cpu", 3), pytest.param("cuda", 2, marks=pytest.mark.gpu)])
+@pytest.mark.timeout(420)
+@async_test
+async def test_ranks_compute_sample_and_send_the_bits_that_one_device_rounds_to(device, size, tmp_path):
+    models = {
+        "tied": str(MODELS["dense"](tmp_path / "tied", tie_word_embeddings=True)),
+        "mixture": str(MODELS["mixture"](tmp_path / "mixture")),
+    }
+    workers = WorkerGroup([on_the_first_gpu(rank, "support.bfloat16_rank") for rank in range(size)])
+    try:
+        await workers.start(tmp_path)
+        for number, (kind, algorithm, lora, state, on_servers) in enumerate(ROUNDING_CASES[device]):
+            settings = TrainSettings(
+                algorithm=algorithm, micro_batch_tokens=400, max_logprob_gap=9, optimizer_state=state
+            )
+            request = LoadRequest(
+                models[kind], device, 512, True, train=settings, lora=lora, on_servers=on_servers
+            )
+            folder, architecture = tmp_path / f"case-{number}", trace(load_model(models[kind]))
+            await workers.load(request)
+            assert (await workers.learn(random_batch(1, architecture, settings))).updates == 1
+            assert await weights_that_are_rounded_otherwise(workers, request, folder / "learned") == []
+            if device == "cpu" and algorithm == "ppo":
+                (saved := folder / "saved").mkdir()
+                await workers.save(saved)
+                await workers.load(request := dataclasses.replace(request, checkpoint=saved))
+                assert await weights_that_are_rounded_otherwise(workers, request, folder / "resumed") == []
+    finally:
+        await workers.stop()
+        logs = [log.read_text() for log in tmp_path.glob("model-*.log")]
+        print(*(log[-3000:] for log in logs), end="")
+    assert not any("Triton cannot round" in log for log in logs)
 
 
 @pytest.mark.gpu

@@ -14,9 +14,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from etude.errors import RunError
 from etude.learner.optimizer import Optimizer
 from etude.learner.process_group import ProcessGroup
+from etude.learner.shard_rounding import gathering_buffers, round_when_gathered
 from etude.model.lazy_model import LazyModel, on_device, placeholder
 from etude.model.policy import Model, Policy, text_layers, towers
 from etude.model.projections import keep_weights_apart
+from etude.model.rounding import round_weight
 
 
 class Root(nn.Module):
@@ -86,7 +88,24 @@ def _shard_layers(
                 )
         fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True, ignored_params=whole)
     masters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if dtype != torch.float32:
+        for master in masters.values():
+            round_when_gathered(master, dtype)
     return Policy(model, masters, root)
+
+
+@torch.no_grad()
+def require_own_rounding(device: torch.device, dtype: torch.dtype) -> None:
+    """If FSDP2 ignored `round_when_gathered`, the learner would not have the sampler's weights."""
+    master = torch.full((2 * dist.get_world_size() - 1, 64), 1 / 3, device=device)  # the last shard is padded
+    model = nn.ParameterList([master])
+    root = shard(model, device, dtype).root
+    assert root
+    if not torch.equal(root(lambda: model[0].clone()), round_weight(master, dtype)):
+        raise RunError(
+            f"FSDP2 in torch {torch.__version__} does not let Etude round the weights, which training on "
+            "several devices relies on. Upgrade Etude, or install torch 2.13."
+        )
 
 
 def require_gradients_in_place(device: torch.device, dtype: torch.dtype) -> None:
@@ -109,4 +128,6 @@ def refresh(whole: Model, sharded: Policy) -> None:
     """Copies the learner's weights into the sampler's, in place, so that its CUDA graphs stay valid."""
     for name, master in sharded.masters.items():
         parameter = whole.get_parameter(name)
-        parameter.copy_(master.to(parameter.dtype).full_tensor())  # type: ignore[attr-defined]
+        gathered, own = gathering_buffers(master, parameter.dtype)
+        dist.all_gather_into_tensor(gathered, own)
+        parameter.copy_(gathered[: len(parameter)])

@@ -37,7 +37,7 @@ class Learner:
         self.versions[-1].save_pretrained(folder)
 
     async def sample_weights(self):
-        return sample_weights(self.versions[-1])
+        return sample_weights(self.versions[-1], self.versions[-1].dtype)
 
     async def open_sender(self, sender, request):
         def source():

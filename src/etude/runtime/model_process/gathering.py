@@ -1,7 +1,6 @@
 """Gives the first rank whole weights, one at a time, when every rank has only its shard."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +8,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from etude.learner.process_group import ProcessGroup
+from etude.learner.shard_rounding import gathering_buffers
 from etude.model import lora
 from etude.model.policy import Policy
 from etude.runtime.model_process.hub_tensors import NamedTensor, hub_tensors
@@ -45,14 +44,15 @@ class WeightGatherer:
 
     def follow(self) -> None:
         while (index := int(self._group.max(_DONE))) != _DONE:
-            dist.all_gather_into_tensor(*self._buffers(self._shards[index]))
+            dist.all_gather_into_tensor(*gathering_buffers(self._shards[index], self._dtype))
             self._on_progress()
 
     def weights(self) -> Iterator[NamedTensor]:
         """In the type that they compute in."""
         for index, (name, tensor) in enumerate(self._snapshot.weights.items()):
             if hasattr(tensor, "to_local"):
-                whole, own = self._buffers(tensor)  # if memory runs out, no other rank is waiting yet
+                # If memory runs out, no other rank is waiting yet.
+                whole, own = gathering_buffers(tensor, self._dtype)
                 self._group.max(index)
                 dist.all_gather_into_tensor(whole, own)
                 self._on_progress()
@@ -66,10 +66,3 @@ class WeightGatherer:
             replace(snapshot, weights={name: tensor.cpu() for name, tensor in self.weights()}).write(folder)
         else:
             snapshot.write_in_parts(folder, hub_tensors(snapshot.model, self.weights()), self._dtype)
-
-    def _buffers(self, shard: Any) -> tuple[Tensor, Tensor]:
-        """For every rank's rows, and this rank's. The last ranks may have fewer, and are padded."""
-        local, rows = shard.to_local(), math.ceil(len(shard) / self._group.size)
-        own = local.new_zeros((rows, *shard.shape[1:]), dtype=self._dtype)
-        own[: len(local)] = local
-        return own.new_empty((rows * self._group.size, *shard.shape[1:])), own

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from etude.learner.shard_rounding import round_shard
 from etude.model.hub_layout import layer_of
 from etude.model.policy import Model
 
@@ -51,13 +52,13 @@ def in_buckets(tensors: Iterable[NamedTensor], limit_bytes: int) -> Iterator[lis
         yield bucket
 
 
-def sample_weights(model: Model) -> list[float]:
+def sample_weights(model: Model, dtype: torch.dtype) -> list[float]:
     """The same few trained weights each time, rounded as a server on a GPU rounds them.
 
-    Of a sharded model, they are among this rank's.
+    Of a sharded model, they are among the first rank's, as they are sent in `dtype`.
     """
     weights = (parameter.detach() for parameter in model.parameters() if parameter.requires_grad)
-    trained = [(own.to_local() if hasattr(own, "to_local") else own).flatten() for own in weights]
-    # An odd stride, or it would keep to a few columns.
-    parts = [flat[:: len(flat) // _SAMPLED_FROM_EACH | 1].to(torch.bfloat16) for flat in trained]
+    trained = ((round_shard(own, dtype) if hasattr(own, "to_local") else own).flatten() for own in weights)
+    # An odd stride, or it would keep to a few columns. A view would keep each rounded shard alive.
+    parts = [flat[:: len(flat) // _SAMPLED_FROM_EACH | 1].to(torch.bfloat16, copy=True) for flat in trained]
     return torch.cat(parts).tolist()

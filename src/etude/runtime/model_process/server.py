@@ -178,7 +178,7 @@ class ModelServer:
         return self._parts.network.policy.device.type == "cuda"
 
     def sample_weights(self) -> list[float]:
-        return sample_weights(self._parts.network.policy.model)
+        return sample_weights(self._parts.network.policy.model, self._parts.plan.setup.dtype)
 
     def open_sender(self, sender: int, request: SenderRequest) -> dict[str, Any] | TransferFailed:
         device = self._parts.network.policy.device

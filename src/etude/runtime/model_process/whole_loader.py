@@ -71,7 +71,7 @@ class WholeLoader(Loader):
         return parts
 
     def _place(self, model: Model, trainable: bool) -> Policy:
-        # FSDP2 rounds to the nearest, and so does a server when it reads an adapter's base.
+        # Frozen shards round to the nearest, and so does a server when it reads an adapter's base.
         nearest = self._plan.setup.sharded or (self._request.on_servers and self._request.lora)
         on_host = trainable and self._plan.state_on_host
         undithered = ("",) if nearest else tower_prefixes(model)  # a tower holds no update to keep
@@ -87,9 +87,10 @@ class WholeLoader(Loader):
 
     def _trained(self, model: Model, like: Decoder | None) -> TrainedNetwork:
         if sharded := self._plan.setup.sharded:
-            from etude.learner.sharding import require_gradients_in_place, shard
+            from etude.learner.sharding import require_gradients_in_place, require_own_rounding, shard
 
             require_gradients_in_place(self._device, self._dtype)
+            require_own_rounding(self._device, self._dtype)
             policy = replace(shard(model, self._device, self._dtype), state_on_host=self._plan.state_on_host)
         else:
             policy = self._place(model, trainable=True)
