@@ -3,10 +3,27 @@ import { asText } from "./format.js";
 import { Picture } from "./images.js";
 import { readState } from "./state.js";
 
-/** It ignores case, and the kind and amount of white space. Null if there is nothing to look for. */
-export function patternOf(text = readState().text) {
-  const words = text?.match(/\S+/g)?.map((word) => word.replace(/[$()*+./?[\\\]^{|}]/g, "\\$&"));
-  return words ? new RegExp(words.join("\\s+"), "giu") : null;
+const SPACE = /[\p{White_Space}\x1c-\x1f]+/u; // as in Python's `split`
+
+/** Equates what Python's `casefold` does. A pattern's `i` flag would miss ß and ss. */
+const withoutCase = (text) => text.replace(/[^ı]+/g, (part) => part.toLowerCase().toUpperCase());
+
+/** For text without case. It ignores the kind and amount of white space. Null if there is nothing to find. */
+export function patternOf(text = readState().text ?? "") {
+  const escaped = withoutCase(text).replace(/[$()*+./?[\\\]^{|}]/g, "\\$&");
+  const words = escaped.split(SPACE).filter(Boolean);
+  return words.length ? new RegExp(words.join(SPACE.source), "gu") : null;
+}
+
+/** The start and stop of each match in the text itself, which may be shorter than it is without case. */
+export function* placesFound(text, pattern = patternOf()) {
+  let [place, folded] = [0, 0];
+  function placeAfter(index) {
+    while (folded <= index) folded += withoutCase(text[place++]).length;
+    return place;
+  }
+  for (const { index, 0: found } of pattern ? withoutCase(text).matchAll(pattern) : [])
+    yield [placeAfter(index) - 1, placeAfter(index + found.length - 1)];
 }
 
 function stringsIn(value) {
@@ -28,7 +45,7 @@ function mentions(values, pattern) {
   const texts = values.flatMap((value) =>
     typeof value === "string" ? value : [...asShown(value), ...stringsIn(value)],
   );
-  return Boolean(pattern) && texts.some((text) => text.search(pattern) >= 0);
+  return Boolean(pattern) && texts.some((text) => withoutCase(text).search(pattern) >= 0);
 }
 
 export const messageMentions = (message, pattern) =>

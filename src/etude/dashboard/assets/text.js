@@ -1,7 +1,7 @@
 // A block of users' text: folded if it is long, in its stored order, with what a search found marked.
 import { el, fill } from "./dom.js";
 import { counted } from "./format.js";
-import { patternOf } from "./search.js";
+import { placesFound } from "./search.js";
 
 const SHORT = { lines: 12, characters: 900, head: [3, 240], tail: [3, 240] };
 export const LONG = { lines: 30, characters: 2400, head: [8, 700], tail: [8, 700] };
@@ -9,14 +9,15 @@ const AROUND_A_MARK = 120;
 const MOST_MARKS = 500;
 const RTL = "\\u0590-\\u08ff\\ufb1d-\\ufdff\\ufe70-\\ufefc";
 // Quotes and brackets end a run, so that in ('a', 'b') the two values keep their places.
-const RIGHT_TO_LEFT = new RegExp(`[${RTL}](?:[${RTL}\\u200c\\u200d\\d .,:!?-]*[${RTL}])?`, "g");
+const RIGHT_TO_LEFT = new RegExp(`[${RTL}](?:[${RTL}\\u200c\\u200d\\d .,:!?-]*[${RTL}])?`, "dg");
+const placesRightToLeft = (text) => [...text.matchAll(RIGHT_TO_LEFT)].map(({ indices }) => indices[0]);
 const graphemes = new Intl.Segmenter();
 
 /** A span has a `start`, a `stop`, and a `wrap` that makes its element. */
-function spansOf(text, pattern, tag, most = Infinity) {
+function spansOf(places, tag, most = Infinity) {
   const spans = [];
-  for (const { index, 0: found } of pattern ? text.matchAll(pattern) : []) {
-    spans.push({ start: index, stop: index + found.length, wrap: (inner) => el(tag, {}, inner) });
+  for (const [start, stop] of places) {
+    spans.push({ start, stop, wrap: (inner) => el(tag, {}, inner) });
     if (spans.length >= most) break;
   }
   return spans;
@@ -67,8 +68,8 @@ function differingWord(text, index) {
 
 /** `tokens` are spans. `differsAt` is an index in the text. */
 export function textBlock(text, { tokens = [], differsAt = -1, limits = SHORT } = {}) {
-  const [found, differing] = [spansOf(text, patternOf(), "mark", MOST_MARKS), differingWord(text, differsAt)];
-  const layers = [spansOf(text, RIGHT_TO_LEFT, "bdi"), found, differing, tokens];
+  const [found, differing] = [spansOf(placesFound(text), "mark", MOST_MARKS), differingWord(text, differsAt)];
+  const layers = [spansOf(placesRightToLeft(text), "bdi"), found, differing, tokens];
   const kept = keptRanges(text, [found[0], differing[0]].filter(Boolean), limits);
   const node = el("div.text");
   const button = (label, onclick) => el("button.fold", { onclick, "data-key": "fold" }, label);
@@ -90,4 +91,7 @@ export function textBlock(text, { tokens = [], differsAt = -1, limits = SHORT } 
 
 /** For a title, which is never folded. */
 export const textLine = (text) =>
-  layered(text, 0, text.length, [spansOf(text, RIGHT_TO_LEFT, "bdi"), spansOf(text, patternOf(), "mark")]);
+  layered(text, 0, text.length, [
+    spansOf(placesRightToLeft(text), "bdi"),
+    spansOf(placesFound(text), "mark"),
+  ]);
