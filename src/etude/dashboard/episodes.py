@@ -57,17 +57,18 @@ class Episodes:
         return {"found": found, "next": None}
 
     def search(self, text: str, wanted: EpisodeRange) -> Row:
-        """The step of each episode that has the text, by its number."""
+        """The step of each episode that has the text, by its number. A repeat can go on after `last`."""
         found: dict[int, int] = {}
         deadline = time.monotonic() + _ANSWER_S
         with self._reader() as reader:
             left = wanted.numbers(reader)
+            last = left.stop - 1
             while left:
                 left, part = left[:-_SEARCHED_AT_ONCE], left[-_SEARCHED_AT_ONCE:]
                 found |= reader.steps_of(reader.search(text, part))
                 if time.monotonic() > deadline:
                     break
-        return {"found": found, "next": left.stop if left else None}
+        return {"found": found, "next": left.stop if left else None, "last": last}
 
     def episode(self, number: int) -> Row | None:
         """With its calls, in which token ids are replaced by their texts."""

@@ -148,7 +148,7 @@ export function browserView(source) {
   const list = el("nav.card.list", { "aria-label": "Groups", onkeydown: stepThroughLinks });
   const detail = el("div.opened");
   const [loadList, loadDetail] = [list, detail].map(loadingInto);
-  let listed = {}; // what the list answers, and its first group
+  let listed = {}; // what the list answers, its first group, and whether it has been whole
   let runs;
 
   /** The first group goes into the address, so that it stays open when newer ones arrive. */
@@ -170,6 +170,7 @@ export function browserView(source) {
     const unsearched = filter.text && !source.live && countLeftOut(groups, filter);
     const none = Object.values(filter).some(Boolean) ? "No episode matches" : "No episodes yet";
     const more = () => amendState({ rows: 2 * limit });
+    listed.wasWhole ||= isWhole;
     if (isWhole || !filter.sort) listed.first ??= rows[0]?.group.key;
     return [
       isWhole ? rows.length > 0 && el("p.count", {}, tally) : el("p.count.searching", {}, `${tally} so far`),
@@ -184,11 +185,11 @@ export function browserView(source) {
     ];
   }
 
-  /** A long run comes in parts, and each is shown as it arrives. */
+  /** A long run comes in parts, and each is shown as it arrives, unless it would replace a whole list. */
   async function listGroups(run, filter, signal) {
     let [groups, found] = [[], new Map()];
     const content = (isWhole) => listContent(groups, filter, found, isWhole);
-    const showPart = () => signal.aborted || (fill(list, content(false)), showGroup());
+    const showPart = () => signal.aborted || listed.wasWhole || (fill(list, content(false)), showGroup());
     // A long run's whole list takes seconds, and a search that finds little need not wait for it.
     const loadGroups = async () => {
       const steps = [...new Set(found.values())].sort((a, b) => b - a);
@@ -225,8 +226,8 @@ export function browserView(source) {
       listed = { wanted, version: run.version };
       list.scrollTop = 0;
     }
-    // A new step neither moves a list that is being read, nor starts a search again.
-    if (!filter.text && !list.scrollTop && !list.hasAttribute("aria-busy")) listed.version = run.version;
+    // A new step neither moves a list that is being read, nor cancels one that is loading.
+    if (!list.scrollTop && !list.hasAttribute("aria-busy")) listed.version = run.version;
     showGroup();
     await loadList([wanted, listed.version, readState().rows], (signal) => listGroups(run, filter, signal));
     if (listed.wanted === wanted) showGroup();

@@ -51,6 +51,7 @@ export const isStoredAgain = ({ metrics }, step) =>
 
 function serverSource() {
   const [lists, episodes] = [new Map(), new Map()];
+  let searched = {}; // the latest whole search of a run
   return {
     live: true,
     runs: (known) => ask("runs", { known: known.map((run) => run.version).join() }),
@@ -80,13 +81,18 @@ function serverSource() {
       return list.groups;
     },
 
-    /** The step of each episode that has the text, by its number. */
+    /** The step of each episode that has the text, by its number. A repeat looks only in newer episodes. */
     async search(run, text, step, signal, onPart) {
-      const steps = new Map();
-      await askInParts("search", { run: run.name, text, step }, signal, ({ found, next }) => {
+      const key = JSON.stringify([run.name, run.history, text, step]);
+      const { after, known } = searched.key === key ? searched : {};
+      const steps = new Map(known);
+      let newest;
+      await askInParts("search", { run: run.name, text, step, after }, signal, ({ found, next, last }) => {
+        newest ??= Math.max(0, last);
         for (const [number, itsStep] of Object.entries(found)) steps.set(Number(number), itsStep);
         if (next) onPart?.(steps);
       });
+      if (step == null) searched = { key, after: newest, known: steps };
       return steps;
     },
 
