@@ -20,6 +20,7 @@ from support.images import as_url
 
 from etude.dashboard import report
 from etude.records import Evaluation
+from etude.store.episode_reader import EpisodeReader
 from etude.store.run_folder import RunFolder
 from etude.store.validations import Validation
 
@@ -68,6 +69,81 @@ def test_search_finds_numbers_and_json_as_shown_and_marks_them(page, show, tmp_p
     for text, count in [('a "b"', 1), ("prompt_tokens", 0), ("4711 90210", 0)]:
         visit(page, url, view="episodes", text=text)
         expect(page.locator(".list")).to_contain_text("1 episode" if count else "No episode matches")
+
+
+def test_search_folds_case_as_unicode_does_and_marks_whole_letters(page, show, tmp_path):
+    group = saying("Größe: 𐐀 Straße, MASSE, ﬁle, ΟΔΟΣ, ılık, İz, next\x85line")  # noqa: RUF001
+    url = show(run_of(tmp_path, group))
+    for text, marked in [
+        ("STRASSE", "Straße"),
+        ("maẞe", "MASSE"),
+        ("𐐨 stras", "𐐀 Straß"),
+        ("se, m", "ße, M"),
+        ("FILE", "ﬁle"),
+        ("οδοσ", "ΟΔΟΣ"),
+        ("ilik", None),
+        ("ıLıK", "ılık"),  # noqa: RUF001
+        ("i\u0307z", "İz"),
+        ("next line", "next\x85line"),
+    ]:
+        visit(page, url, view="episodes", text=text)
+        expect(page.locator(".list")).to_contain_text("1 episode" if marked else "No episode matches")
+        expect(page.locator(".opened mark")).to_have_text([marked] if marked else [])
+
+
+def test_search_looks_in_a_fields_whole_value_and_not_in_its_name(page, show, tmp_path):
+    group = saying("Which?")
+    group[0].task |= {"address": {"city": "Bern"}}
+    url = show(run_of(tmp_path, group))
+    for text, shows in [("city", "1 episode"), ("address", "No episode matches")]:
+        visit(page, url, view="episodes", text=text)
+        expect(page.locator(".list")).to_contain_text(shows)
+
+
+def test_a_live_search_looks_only_in_new_episodes_and_keeps_what_is_open(page, tmp_path, monkeypatch):
+    def store(step, question):
+        folder.episodes.put(step, "train", "rl", make_group(f"train-{step}", question, [0, 1]))
+        folder.metrics.append({"step": step})
+
+    def search(reader, text, numbers, search=EpisodeReader.search):
+        searched.extend(numbers)
+        return search(reader, text, numbers)
+
+    folder, searched, titles = new_run(tmp_path), [], page.locator(".row .title")
+    monkeypatch.setattr(EpisodeReader, "search", search)
+    monkeypatch.setattr("etude.dashboard.episodes._ANSWER_S", -1)  # so each answer covers one episode
+    monkeypatch.setattr("etude.dashboard.episodes._SEARCHED_AT_ONCE", 1)
+    with served(tmp_path) as url:
+        visit(page, url, view="episodes", text="needle")
+        expect(page.locator(".list")).to_contain_text("No episode matches")
+        store(1, "Needle 1")
+        expect(page.locator(".task h2")).to_have_text("Needle 1")
+        opened = page.locator(".task h2").element_handle()
+        searched.clear()
+        store(2, "Hay")
+        store(3, "Needle 3")
+        expect(titles).to_have_text(["Needle 3", "Needle 1"])
+        assert sorted(searched) == [3, 4, 5, 6]
+        assert opened.evaluate("node => node.isConnected")
+
+        folder.rewind(None, {}, {})  # a resume gives the same numbers to other episodes
+        store(1, "Hay")
+        store(2, "Needle 2")
+        expect(titles).to_have_text(["Needle 2"])
+
+
+def test_a_live_searchs_list_stays_still_while_it_is_scrolled(page, tmp_path):
+    folder = RunFolder(run_of(tmp_path, [make_group(f"train-{n}", "Needle", [1])[0] for n in range(40)]))
+    with served(folder.path) as url:
+        visit(page, url, view="episodes", text="needle")
+        expect(page.locator(".count")).to_have_text("40 episodes in 40 groups")
+        page.locator(".list").evaluate("node => node.scrollTop = 200")
+        folder.episodes.put(2, "train", "rl", make_group("train-40", "Needle", [1]))
+        for _ in range(3):  # the second has the new step, and is drawn before the third
+            page.wait_for_event("requestfinished", lambda request: "api/runs" in request.url)
+        expect(page.locator(".row")).to_have_count(40)
+        page.locator(".list").evaluate("node => node.scrollTop = 0")
+        expect(page.locator(".row")).to_have_count(41)
 
 
 def test_a_filters_match_comes_first_and_groups_sort_by_reward(page, show, tmp_path):
