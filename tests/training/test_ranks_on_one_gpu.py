@@ -167,6 +167,7 @@ ROUNDING_CASES = {
     "cpu": [
         ("tied", "ppo", None, "host", False),
         ("tied", "grpo", (4, 8.0), "auto", True),
+        ("tied", "grpo", None, "auto", True),
         ("mixture", "ppo", None, "auto", True),
         ("mixture", "grpo", (4, 8.0), "auto", False),
     ],
@@ -187,14 +188,21 @@ async def test_ranks_compute_sample_and_send_the_bits_that_one_device_rounds_to(
         await workers.start(tmp_path)
         for number, (kind, algorithm, lora, state, on_servers) in enumerate(ROUNDING_CASES[device]):
             settings = TrainSettings(
-                algorithm=algorithm, micro_batch_tokens=400, max_logprob_gap=9, optimizer_state=state
+                algorithm=algorithm,
+                micro_batch_tokens=400,
+                max_logprob_gap=9,
+                optimizer_state=state,
+                kl_coef=0.1,
             )
             request = LoadRequest(
                 models[kind], device, 512, True, train=settings, lora=lora, on_servers=on_servers
             )
             folder, architecture = tmp_path / f"case-{number}", trace(load_model(models[kind]))
             await workers.load(request)
-            assert (await workers.learn(random_batch(1, architecture, settings))).updates == 1
+            stats = await workers.learn(random_batch(1, architecture, settings))
+            assert stats.updates == 1
+            if (device, kind) == ("cpu", "tied"):  # a mixture's reference chooses its own experts
+                assert stats.kl == 0
             assert await weights_that_are_rounded_otherwise(workers, request, folder / "learned") == []
             if device == "cpu" and algorithm == "ppo":
                 (saved := folder / "saved").mkdir()

@@ -18,7 +18,7 @@ from etude.learner.shard_rounding import gathering_buffers, round_when_gathered
 from etude.model.lazy_model import LazyModel, on_device, placeholder
 from etude.model.policy import Model, Policy, text_layers, towers
 from etude.model.projections import keep_weights_apart
-from etude.model.rounding import round_weight
+from etude.model.rounding import round_into, round_weight
 
 
 class Root(nn.Module):
@@ -63,10 +63,15 @@ def load_shard(lazy: LazyModel, device: torch.device, dtype: torch.dtype) -> Pol
     policy = _shard_layers(model, text_layers(model), whole, device, dtype)
     for name, tensor in lazy.read(unread):
         own: Any = model.get_parameter(unread[name])
+        first_row = 0
         if hasattr(own, "to_local"):
             rows = math.ceil(len(tensor) / dist.get_world_size())
-            own, tensor = own.to_local(), tensor[rows * dist.get_rank() :][:rows]
-        own.copy_(tensor)
+            first_row = rows * dist.get_rank()
+            own, tensor = own.to_local(), tensor[first_row:][:rows]
+        if policy.masters or own.dtype == tensor.dtype:  # a server rounds an adapter's base to the nearest
+            own.copy_(tensor)
+        else:  # a KL reference must start with the policy's bits
+            round_into(own, tensor, first_row * own.shape[1:].numel())
     return policy
 
 

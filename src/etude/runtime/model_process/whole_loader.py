@@ -71,8 +71,7 @@ class WholeLoader(Loader):
         return parts
 
     def _place(self, model: Model, trainable: bool) -> Policy:
-        # Frozen shards round to the nearest, and so does a server when it reads an adapter's base.
-        nearest = self._plan.setup.sharded or (self._request.on_servers and self._request.lora)
+        nearest = self._request.on_servers and self._request.lora  # as a server rounds an adapter's base
         on_host = trainable and self._plan.state_on_host
         undithered = ("",) if nearest else tower_prefixes(model)  # a tower holds no update to keep
         return place(model, self._device, self._dtype, trainable, on_host, undithered)
