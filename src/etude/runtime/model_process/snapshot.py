@@ -33,7 +33,8 @@ _FEWEST_PARTS = 16
 
 
 def _to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+    """Training waits for this. Zeroing maps the new pages on all cores, where a GPU's copy would use one."""
+    return {name: torch.zeros_like(tensor, device="cpu").copy_(tensor) for name, tensor in tensors.items()}
 
 
 def _save(tensors: dict[str, Tensor], file: Path) -> None:
