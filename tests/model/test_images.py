@@ -69,6 +69,7 @@ def load(backend, family, prepare=lambda model: None):
     model = load_model(str(vision_folder(family)), torch.float32)
     for name in towers(model):
         model.get_submodule(name).requires_grad_(False)
+    torch.manual_seed(0)  # or an adapter would depend on the tests that ran before
     prepare(model)
     policy, decoder, reference = backend.take(model)
     add_image_encoder(decoder, image_processor(family))
