@@ -184,7 +184,7 @@ class Supervisor:
     async def _retire_if_strays(self, child: Process) -> None:
         """A cancelled job's subprocesses cannot be told from others, so the whole worker is replaced."""
         if await child.has_descendants() and not self.retired:
-            logger.info("Replacing a %s worker to end a cancelled job's processes", self._spec.kind)
+            logger.info("Replacing one %s worker to end a cancelled job's processes", self._spec.kind)
             self._retire()
             self._keep_ticking()
 
