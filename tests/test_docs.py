@@ -106,4 +106,4 @@ def test_the_sql_example_gives_the_verdicts_that_it_states(tmp_path, monkeypatch
 
 
 def test_the_settings_of_the_spider_result_are_the_presets():
-    assert blocks(DOCS / "sql.md", "toml") == [PRESETS["smol"].settings.lstrip()]
+    assert blocks(DOCS / "sql.md", "toml") == [PRESETS["smol-1.7b"].settings.lstrip()]

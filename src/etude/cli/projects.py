@@ -43,7 +43,9 @@ def init(
             metavar="[RECIPE] DIR", help="RECIPE is basic (default), sql, tools, gym, math or code."
         ),
     ],
-    preset: Annotated[str | None, typer.Option(help="sql: fast (default), qwen, llama or smol.")] = None,
+    preset: Annotated[
+        str | None, typer.Option(help="sql: fast (default), smol, smol-1.7b, qwen, llama.")
+    ] = None,
     spider: Annotated[Path | None, typer.Option(help="sql: a folder with Spider's data.")] = None,
     bird: Annotated[Path | None, typer.Option(help="sql: a folder with BIRD's data.")] = None,
     database: Annotated[

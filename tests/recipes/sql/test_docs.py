@@ -22,7 +22,7 @@ def test_each_option_is_listed_with_its_default():
     assert dict(listed) == {name: str(value) for name, value in SqlOptions()}
 
 
-@pytest.mark.parametrize("name", ["fast", "smol", "qwen"])
+@pytest.mark.parametrize("name", ["fast", "smol", "smol-1.7b", "qwen"])
 def test_a_presets_row_has_its_turns_and_length(name):
     row = re.search(rf"^\| `{name}`.*", section("Presets"), re.M)[0]
     train = tomllib.loads(PRESETS[name].settings)["train"]

@@ -14,7 +14,7 @@ class SqlOptions(options.RecipeOptions):
     check: Literal["model", "execution"] = "model"
     """`execution` accepts any query that runs, without asking the model."""
     prompts: Literal["plain", "linked"] = "plain"
-    """`linked` marks what the question's words may mean, and advises on errors: for tiny models."""
+    """`linked` marks what the question's words may mean, and advises on errors: for small models."""
     max_columns: int = Field(400, ge=1)
     """Of a schema with more columns, only the tables that the question seems to need are shown."""
     query_max_tokens: int = Field(256, ge=1)

@@ -78,6 +78,41 @@ max_staleness = 1
 every = 50
 """
 
+_SMOL_LARGE = """
+[agent.options]
+max_turns = 3
+check = "execution"
+prompts = "linked"
+query_max_tokens = 160
+
+[model]
+path = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+[warm_start]
+data = "demonstrations.jsonl"
+epochs = 1
+batch_size = 32
+lr = 6e-5
+lr_schedule = "linear"
+warmup_steps = 15
+
+[sampling]
+temperature = 1.1
+
+[train]
+steps = 160
+tasks_per_step = 32
+group_size = 8
+prioritize_tasks = true
+lr = 1e-5
+lr_schedule = "linear"
+warmup_steps = 5
+max_staleness = 1
+
+[validation]
+every = 40
+"""
+
 _LARGER_MODEL = """
 [agent.options]
 max_turns = 3
@@ -119,6 +154,7 @@ PRESETS = {
     for preset in [
         Preset("fast", _FAST, DemonstrationPlan(max_tasks=64)),
         Preset("smol", _SMOL, DemonstrationPlan(unseen_share=0.3, repair_every=4)),
+        Preset("smol-1.7b", _SMOL_LARGE, DemonstrationPlan(unseen_share=0.25, repair_every=4)),
         Preset("qwen", _LARGER_MODEL.format(model=_QWEN), DemonstrationPlan(max_tasks=1000)),
         Preset("llama", _LARGER_MODEL.format(model=_LLAMA), DemonstrationPlan(max_tasks=1000)),
     ]
