@@ -33,6 +33,10 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def explain_untrusted_code(error: Exception, path: str) -> ConfigError | None:
     """If transformers raised it because the model has code of its own."""
     if "trust_remote_code=True" not in str(error):

@@ -36,7 +36,7 @@ class ChecksumDecoder:
 
     def __init__(self, window, context):
         self.version, self.window, self.context = 0, window or context, context
-        layer = AttentionLayer(0, 1, 1, 16, 1.0, window, None, False, 0)
+        layer = AttentionLayer(0, 1, 1, 16, 1.0, window, None, 0)
         self.key = kernel_runner._plan_key(layer)
         self.architecture = SimpleNamespace(
             attention={"only": layer}, recurrent={}, experts={}, routing_shape=(0, 0), routing_dtype=np.uint8

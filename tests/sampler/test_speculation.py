@@ -205,10 +205,10 @@ def test_a_draft_follows_the_longest_suffix_in_its_group_or_in_any_reply():
     assert (guess(30, group="theirs"), guess(30)) == (31, 0)
 
 
-def test_a_rehearsal_does_not_see_the_tokens_that_it_guesses():
+def test_measuring_acceptance_does_not_see_the_tokens_that_it_guesses():
     drafter = Drafter(torch.device("cpu"))
-    assert drafter.rehearse([replied([1, 2, 3], [4, 5, 6, 7], "a")], 16) == (0, 4)
-    assert drafter.rehearse([replied([1, 2, 3], [9, 1, 2, 3, 8], "b")], 4) == (2, 4)
+    assert drafter.measure_acceptance([replied([1, 2, 3], [4, 5, 6, 7], "a")], 16) == (0, 4)
+    assert drafter.measure_acceptance([replied([1, 2, 3], [9, 1, 2, 3, 8], "b")], 4) == (2, 4)
 
 
 @pytest.mark.parametrize("backend", [one for one in ALL_BACKENDS if one.values[0].kernels])
@@ -238,7 +238,7 @@ def widths_chosen(chooser, acceptance, cost, batch_size=8, times=300):
         chosen.append(width := chooser.choose(batch_size, 1024 // batch_size))
         capture_s = 50 * ((batch_size, width) not in chooser._timings)
         chooser.note_cost(batch_size, width, cost(width) + capture_s)
-        if chooser.needs_rehearsal(width) or width > 1:
+        if chooser.needs_measurement(width) or width > 1:
             chooser.note_guesses(round(1000 * acceptance), 1000)
     return chosen
 
@@ -270,7 +270,7 @@ def test_a_smaller_batch_starts_from_the_width_of_a_larger_one():
 def test_auto_never_tries_hopeless_drafts_and_notices_when_things_change():
     chooser = WidthChooser(WIDTHS["auto"])
     assert set(widths_chosen(chooser, 0.05, lambda width: 1)) == {1}
-    assert sum(chooser.needs_rehearsal(1) for _ in range(320)) == 10
+    assert sum(chooser.needs_measurement(1) for _ in range(320)) == 10
     assert widths_chosen(chooser, 0.7, lambda width: width)[-20:].count(1) >= 17
     assert widths_chosen(chooser, 0.7, lambda width: 1)[-20:].count(8) >= 17
     assert widths_chosen(chooser, 0.0, lambda width: 1)[-20:] == [1] * 20

@@ -20,7 +20,7 @@ from etude.store.images import ImageStore, files_named_in
 EPISODE_BYTES = 30 * 2**20  # of JSON, which compresses several times over
 IMAGE_BYTES = 30 * 2**20  # apart from that, so that large images do not crowd out episodes
 _MARK = b'<meta name="generator" content="Etude">'
-_SHARE_OF_TROUBLE = 0.25  # of the room, at most, for failed episodes; and as much for the worst
+_FAILED_OR_WORST_SHARE = 0.25  # of the room, at most, for failed episodes; and as much for the worst
 _WORST = 100
 _TOO_LARGE = 20  # episodes that do not fit, after which the room counts as full
 
@@ -110,8 +110,8 @@ def _choose_episodes(episodes: Episodes, runs: int, images: _HeldImages) -> tupl
             elif (too_large := too_large + 1) >= _TOO_LARGE:
                 return
 
-    hold(_failed(members), _SHARE_OF_TROUBLE)
-    hold(_worst(members), _SHARE_OF_TROUBLE)
+    hold(_failed(members), _FAILED_OR_WORST_SHARE)
+    hold(_worst(members), _FAILED_OR_WORST_SHARE)
     hold(_sample(groups), 1)
     return groups, list(held.values())
 

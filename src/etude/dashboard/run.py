@@ -91,7 +91,7 @@ class Run:
             "history": description.get("started_at"),  # a resume may give old numbers to new episodes
             "state": self.state(),
             "settings": flatten(settings),
-            "hidden": checksums and {name: _disguise(value) for name, value in checksums.items()},
+            "hidden": checksums and {name: _keyed_hash(value) for name, value in checksums.items()},
             "changes": description.get("changes", []),
             "metrics": _columns([row | {"no_signal_share": no_signal_share(row)} for row in metrics]),
             "warm_start": _columns(_read_numbers(self.folder.warm_start_log, notes)),
@@ -165,7 +165,7 @@ def _not_whole(log: JsonLog, row: Row) -> str:
     return f"{log.path}: the line of step {row['step']} is not whole, and is left out."
 
 
-def _disguise(checksum: str) -> str:
+def _keyed_hash(checksum: str) -> str:
     return hmac.digest(_CHECKSUM_KEY, checksum.encode(), "sha256")[:4].hex()
 
 

@@ -106,7 +106,7 @@ class IncrementalDecoder:
         """Returns the new text, which is empty while a character still lacks its last bytes."""
         self._pending += ids
         text = self._decode(self._before + self._pending)[len(self._decode(self._before)) :]
-        if not text or text.endswith("\ufffd"):
+        if not text or text.endswith(_UNFINISHED):
             return ""
         self._before, self._pending = self._pending, []
         return text

@@ -14,7 +14,7 @@ from etude.gateway.chat.tokenizer import ChatTokenizer
 from etude.gateway.errors import ClientError
 from etude.gateway.request import Json, ModelRequest
 from etude.gateway.sampler_backend import SamplerBackend
-from etude.gateway.server import Gateway, episode_keys
+from etude.gateway.server import Gateway, episode_keys, has_key
 from etude.gateway.session import Session
 from etude.records import EpisodeSpec, derive_seed
 from etude.sampler.protocol import Filters, Sampler
@@ -45,8 +45,7 @@ class InferenceGateway(Gateway):
 
     def find_session(self, http: web.BaseRequest) -> Session:
         """Each request has a session of its own, which nothing keeps."""
-        given = (key.encode(errors="replace") for key in episode_keys(http))
-        if not any(secrets.compare_digest(key, self._key.encode()) for key in given):
+        if not has_key(episode_keys(http), self._key):
             raise ClientError(
                 "The API key is missing or wrong. Use ETUDE_API_KEY, or the key that `etude infer` printed.",
                 code="invalid_api_key",

@@ -1,5 +1,6 @@
 """The gateway's routes, and the API keys that tie each request to an episode's session."""
 
+import hmac
 import re
 import socket
 import time
@@ -121,6 +122,11 @@ class Gateway:
 def keys_in_headers(http: web.BaseRequest) -> tuple[str, str]:
     scheme, _, token = http.headers.get("Authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", "")
+
+
+def has_key(given: Sequence[str], key: str) -> bool:
+    """Takes the same time however much of a key is right."""
+    return any(hmac.compare_digest(each.encode(errors="replace"), key.encode()) for each in given)
 
 
 def episode_keys(http: web.BaseRequest) -> Sequence[str]:

@@ -19,7 +19,6 @@ class AttentionLayer:
     scale: float
     window: int | None  # a token sees this many positions, its own included
     softcap: float | None
-    has_sinks: bool
     cache_index: int  # an earlier layer's index, if it reads that layer's keys and values
 
     @property

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file
 
-from etude.errors import ConfigError, EtudeError, explain_untrusted_code
+from etude.errors import ConfigError, EtudeError, explain_untrusted_code, first_line
 from etude.model import four_bit, lora, quantized
 from etude.model.hub_layout import PROCESSOR_FILES, HubLayout, Shapes, read_beside_shards
 from etude.model.policy import Model, tower_prefixes
@@ -102,7 +102,7 @@ def explaining_errors(source: ModelSource) -> Iterator[None]:
     except EtudeError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise explain_untrusted_code(error, source.path) or ConfigError(
             f"Cannot load the model {source.path}: {cause}\n"
             "Set model.path to a causal language model: a Hugging Face name, or a folder with its weights."

@@ -6,7 +6,7 @@ On loading, transformers renames tensors, fuses some, and skips those that the c
 import copy
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -54,14 +54,9 @@ class HubLayout:
         state = model.state_dict(keep_vars=True)
         first_names = {id(tensor): name for name, tensor in reversed(state.items())}  # of tied weights
         transforms = get_model_conversion_mapping(model)
-        renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-        converters = [t for t in transforms if isinstance(t, WeightConverter)]
         prefixes = tower_prefixes(model) if shapes else ()
         renamed, untrained, used = {}, {}, set()
-        for name in shapes:
-            own, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
-            if own not in state and name in state:
-                own, pattern = name, None
+        for name, own, pattern in own_names(model, transforms, shapes, state):
             if own not in state or own.startswith(prefixes):
                 untrained[name] = stored[name]
             elif pattern is None:
@@ -83,17 +78,30 @@ class HubLayout:
             tensors[name] = weights[own].to("cpu", copy=own in seen)  # safetensors stores nothing shared
             seen.add(own)
         converted = {name: tensor.cpu() for name, tensor in weights.items() if name not in seen}
+        tensors.update(self.unconvert(model, converted))
+        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+    def unconvert(self, model: Model, converted: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors on disk that transformers made these from."""
         for name, tensor in revert_weight_conversion(model, converted).items():
             # transformers does not undo a transposition that it chose by the shape.
-            is_transposed = tensor.ndim > 1 and list(tensor.shape) != self.shapes.get(name) == [
-                *tensor.mT.shape
-            ]
-            tensors[name] = tensor.mT if is_transposed else tensor
-        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+            is_transposed = tensor.ndim > 1 and [*tensor.shape] != self.shapes.get(name) == [*tensor.mT.shape]
+            yield name, tensor.mT if is_transposed else tensor
 
     def write_beside_shards(self, shards: Path) -> None:
         """Shards have the model's own names. With this, they can be exported without the first model."""
         save_file(self.untrained, shards / _UNTRAINED_FILE, {"shapes": json.dumps(self.shapes)})
+
+
+def own_names(
+    model: Model, transforms: list[Any], on_disk: Iterable[str], state: dict[str, Tensor]
+) -> Iterator[tuple[str, str, str | None]]:
+    """Each name on disk, its name in the model, and the pattern of its converter if it has one."""
+    renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, WeightConverter)]
+    for name in on_disk:
+        own, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        yield (name, name, None) if own not in state and name in state else (name, own, pattern)
 
 
 def layer_of(name: str) -> str:

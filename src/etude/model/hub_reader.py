@@ -8,11 +8,10 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
-    WeightRenaming,
     dot_natural_key,
-    rename_source_key,
 )
 
+from etude.model.hub_layout import own_names
 from etude.model.policy import Model
 
 
@@ -22,7 +21,6 @@ class HubReader:
         self._empty = empty
         self._stored = stored
         transforms = get_model_conversion_mapping(empty)
-        renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
         converters = [t for t in transforms if isinstance(t, WeightConverter)]
         self._converters = {pattern: t for t in converters for pattern in t.source_patterns}
         self._renamed: dict[str, str] = {}  # the name on disk, by the name in the model
@@ -30,10 +28,8 @@ class HubReader:
         self._sources: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self._made_with: dict[str, str] = {}  # that first tensor, for each that a converter makes
         state = empty.state_dict()
-        for name in sorted(stored, key=dot_natural_key):  # experts are stacked in this order
-            own, pattern = rename_source_key(name, renamings, converters, empty.base_model_prefix, state)
-            if own not in state and name in state:
-                own, pattern = name, None
+        on_disk = sorted(stored, key=dot_natural_key)  # experts are stacked in this order
+        for name, own, pattern in own_names(empty, transforms, on_disk, state):
             if own in state and pattern is None:
                 self._renamed[own] = name
             elif own in state and pattern:

@@ -18,6 +18,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 from torch import Tensor
 
+from etude.errors import first_line
 from etude.model.decoder import Decoder, patched
 from etude.model.device import is_out_of_memory
 from etude.model.image_processor import ImageProcessor, ImagesUnsupported, TextOnlyModel
@@ -152,7 +153,7 @@ def _require_towers(model: Model) -> None:
 def _explain(error: Exception) -> ImagesUnsupported:
     if isinstance(error, ImagesUnsupported):
         return error
-    cause = str(error).strip().partition("\n")[0]
+    cause = first_line(error)
     if isinstance(error, TextOnlyModel):
         return ImagesUnsupported(cause)
     logger.error("An image could not be encoded", exc_info=error)  # only the message leaves this process

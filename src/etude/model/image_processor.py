@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache, cachedmethod
 
 from etude.data.images import read_image
-from etude.errors import DataError, RunError
+from etude.errors import DataError, RunError, first_line
 from etude.store.layout import ADAPTER_CONFIG_FILE
 
 _SIZES_KEPT = 1024
@@ -117,7 +117,7 @@ class ImageProcessor:
         except ImagesUnsupported:
             raise
         except Exception as error:  # the hub, JSON and each processor raise their own kinds
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise ImagesUnsupported(
                 f"The image processor of {path} does not work: {cause}\n"
                 "Check model.image_kwargs, and that the model came with its processor's files. If a class "

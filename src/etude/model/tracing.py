@@ -105,7 +105,6 @@ def _trace_layers(
             scale=kwargs.get("scaling") or queries.shape[-1] ** -0.5,
             window=None if mask is None else int(mask) or None,
             softcap=kwargs.get("softcap"),
-            has_sinks=kwargs.get("s_aux") is not None,
             cache_index=next(index for index, seen in enumerate(keys_seen) if seen is keys),
         )
         return values.new_zeros(1, queries.shape[2], queries.shape[1], values.shape[-1])

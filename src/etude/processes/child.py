@@ -61,12 +61,12 @@ class Process(ABC):
     def describe_exit(self) -> str:
         """How it ended, the last lines that it wrote, and where the rest is."""
 
-    def describe_log(self, lines: int = 5) -> str:
+    def describe_log(self) -> str:
         """The last lines that it wrote and the log's path, each on a new line."""
         tail: list[str] = []
         with contextlib.suppress(OSError), self.log.open("rb") as file:
             file.seek(max(self._log_start, self.log.stat().st_size - 2000))
-            tail = file.read().decode(errors="replace").strip().splitlines()[-lines:]
+            tail = file.read().decode(errors="replace").strip().splitlines()[-5:]
         return "".join(f"\n  {line}" for line in tail) + f"\nIts log: {self.log}"
 
 

@@ -49,7 +49,7 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
     return future.result()
 
 
-def leave_stopping_to_the_run() -> None:
+def ignore_stop_signals() -> None:
     """For a child that the run needs in order to save. systemd and Slurm signal every process at once."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)

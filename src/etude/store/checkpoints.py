@@ -98,7 +98,7 @@ class Checkpoints:
     def last(self) -> Checkpoint | None:
         return next(reversed(self.all()), None)
 
-    def way_out(self, damaged: Path) -> str:
+    def recovery_advice(self, damaged: Path) -> str:
         """What to do about a checkpoint that cannot be used."""
         others = [folder for folder in self._folders() if folder != damaged]
         if whole := [f for f in others if any((f / name).exists() for name in _ONLY_TO_RESUME)]:
@@ -156,7 +156,7 @@ class Checkpoints:
             folder.lstat()  # raises if it was pruned
             raise RunError(
                 f"{folder} is not a whole checkpoint: its {PROGRESS_FILE} cannot be read ({error}). "
-                + self.way_out(folder)
+                + self.recovery_advice(folder)
             ) from error
         state = dataclasses.replace(state, unfinished_groups=tuple(state.unfinished_groups))
         return Checkpoint(folder, state, sizes)

@@ -16,7 +16,7 @@ from etude.records import Evaluation
 from etude.store import layout
 from etude.store.checkpoints import Checkpoint, Checkpoints, Hold
 from etude.store.episodes import EpisodeStore
-from etude.store.files import RESTORE_OR_MOVE, JsonLog, replace_text
+from etude.store.files import RESTORE_OR_MOVE, JsonLog, explaining_write_errors, replace_text
 from etude.store.identity import Identity, require_same
 from etude.store.inbox import Inbox
 from etude.store.rewind import Cutoff, rewind_records
@@ -105,7 +105,7 @@ class RunFolder:
                 "or a later checkpoint. Or start a new run_dir, with model.path set to this one."
             )
         if damage := checkpoint.find_damage(with_optimizer=True):
-            raise RunError(f"{damage}. {self.checkpoints.way_out(checkpoint.folder)}")
+            raise RunError(f"{damage}. {self.checkpoints.recovery_advice(checkpoint.folder)}")
         state = checkpoint.state
         for log, step in ((self.metrics, state.step), (self.warm_start_log, state.warm_start_step)):
             last = max((row["step"] for row in log.read()), default=0)
@@ -130,13 +130,8 @@ class RunFolder:
         self.checkpoints.remove_unfinished()
         logs = {self.metrics: cutoff.holds, self.validation_log: cutoff.holds}
         logs[self.warm_start_log] = cutoff.holds_warm_start
-        try:
-            rewind_records(cutoff, logs, self.episodes, self.path / layout.REWOUND_DIR)
-        except OSError as error:
-            raise RunError(
-                f"Cannot write {self.path / layout.REWOUND_DIR}: {error.strerror}. "
-                "Check the disk's space and permissions, then run the same command."
-            ) from error
+        with explaining_write_errors(rewound := self.path / layout.REWOUND_DIR):
+            rewind_records(cutoff, logs, self.episodes, rewound)
         if earlier and earlier["format_version"] < 3:  # its validations were made with its stored settings
             conditions = {"conditions": conditions_in(earlier["config"])}
             self.validation_log.replace([row | conditions for row in self.validation_log.read()])

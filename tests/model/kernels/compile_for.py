@@ -116,7 +116,7 @@ def compile_models():
 
 def compile_attention(width, keys, is_decode):
     """The largest variants: with a window, and for images whose tokens see later ones."""
-    layer = AttentionLayer(0, 2, 2, width, 1.0, 512, None, False, 0)
+    layer = AttentionLayer(0, 2, 2, width, 1.0, 512, None, 0)
     heads, nodes, indices = torch.zeros(keys, 2, width).bfloat16(), np.arange(keys), torch.zeros(4).long()
     queries = heads[:4].clone().requires_grad_()
     TreeAttention(nodes + 1, nodes, layer, queries, nodes % 4)(

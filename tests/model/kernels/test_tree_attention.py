@@ -40,7 +40,7 @@ def check(tree, prefix, window, width, device, dtype, tolerance, looks_ahead=Fal
 
     ends = prefix + np.append(np.full(prefix, tree.size), tree.subtree_end)
     positions = np.append(np.arange(prefix), prefix + tree.positions)
-    layer = AttentionLayer(0, 2, 1, width, width**-0.5, window, None, False, 0)
+    layer = AttentionLayer(0, 2, 1, width, width**-0.5, window, None, 0)
     torch.manual_seed(0)
     shapes = [(tree.size, 2), (len(ends), 1), (len(ends), 1), (tree.size, 2)]
     *inputs, d_out = (

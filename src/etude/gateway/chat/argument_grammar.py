@@ -23,7 +23,7 @@ _PYTHON_WORDS = {"boolean": ["True", "False"], "null": ["None"]}
 _MAX_ITEMS = 1000  # a higher bound would make a large grammar
 _CASE_COST = 40  # in characters of grammar, since references can multiply the alternatives without end
 # What llguidance enforces inside JSON, and this file does not.
-_BEYOND = {
+_UNENFORCED_KEYWORDS = {
     "string": ("format",),
     "array": ("prefixItems",),
     "object": ("patternProperties", "minProperties", "maxProperties"),
@@ -83,7 +83,7 @@ class ArgumentGrammar:
 
     def _object(self, schema: Json) -> str:
         """Listed properties come in their order. Others are allowed only if none is listed."""
-        self.left_out.update(name for name in _BEYOND["object"] if name in schema)
+        self.left_out.update(name for name in _UNENFORCED_KEYWORDS["object"] if name in schema)
         lark, syntax = self._lark, self._form.syntax
         comma = quote({"gemma": ",", "python": ", "}.get(syntax, ""))
         others, required = schema.get("additionalProperties", True), schema.get("required", [])
@@ -163,7 +163,7 @@ class ArgumentGrammar:
         return self._gemma_array(case)
 
     def _gemma_array(self, case: Json) -> str:
-        self.left_out.update(name for name in _BEYOND["array"] if name in case)
+        self.left_out.update(name for name in _UNENFORCED_KEYWORDS["array"] if name in case)
         too_high = {name for name in ("minItems", "maxItems") if case.get(name, 0) > _MAX_ITEMS}
         self.left_out |= too_high
         least, most = _bounds({name: case[name] for name in case.keys() - too_high}, "Items")
@@ -179,7 +179,7 @@ class ArgumentGrammar:
         """A terminal for a string with no escapes."""
         if "const" in case:
             return quote(case["const"])
-        self.left_out.update(name for name in _BEYOND["string"] if name in case)
+        self.left_out.update(name for name in _UNENFORCED_KEYWORDS["string"] if name in case)
         least, most = _bounds(case, "Length")
         text = f"/(?s:.{_repeats(least, most)})/" if least or most is not None else ANY_TEXT
         if "pattern" in case and (matching := search_terminal(case["pattern"])):

@@ -49,8 +49,8 @@ class Conversation:
             functions = [{"description": ""} | function for function in functions]
         turns, history = self.messages, _History(template, self.sampled)
         if not template.supports_later_system and any(turn["role"] == "system" for turn in turns[1:]):
-            turns, orders = _take_system_messages(turns)
-            additions = [*orders, *additions]
+            turns, system_texts = _take_system_messages(turns)
+            additions = [*system_texts, *additions]
         if any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             turns = history.write(turns)
         if template.needs_alternation:

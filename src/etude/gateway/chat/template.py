@@ -12,14 +12,13 @@ import jinja2.meta
 
 from etude.errors import ConfigError
 from etude.gateway.chat.formats import REASONING_FORMATS, THINK_TAGS, Thinking
-from etude.gateway.chat.tool_support import QUESTION, REASONING, REPLY, find_tool_support
+from etude.gateway.chat.tool_support import QUESTION, REASONING, REPLY, SYSTEM, find_tool_support
 from etude.gateway.errors import ClientError, ServerError, UnreadableFormat
 from etude.gateway.request import Json
 from etude.records import Message
 
 logger = logging.getLogger(__name__)
 
-_SYSTEM = {"role": "system", "content": "A standing order"}
 _LATER_SYSTEM = {"role": "system", "content": "A later order"}
 
 
@@ -49,12 +48,12 @@ class ChatTemplate:
             self.turn_suffix = self._after_reply(self._try([QUESTION, REPLY, QUESTION], prompt=False))
 
         self.two_turns = self._try([QUESTION, REPLY, QUESTION])  # shows the tokens that stand between turns
-        self.supports_system = _SYSTEM["content"] in self._try([_SYSTEM, QUESTION])
+        self.supports_system = SYSTEM["content"] in self._try([SYSTEM, QUESTION])
         self.supports_later_system = all(
             self._shows_system_messages(messages)
             for messages in (
-                [_SYSTEM, _LATER_SYSTEM, QUESTION],
-                [_SYSTEM, QUESTION, _LATER_SYSTEM],
+                [SYSTEM, _LATER_SYSTEM, QUESTION],
+                [SYSTEM, QUESTION, _LATER_SYSTEM],
                 [QUESTION, REPLY, _LATER_SYSTEM, QUESTION],
             )
         )

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from etude.data.conversations import Turn
 from etude.data.images import image_urls
-from etude.errors import ConfigError, DataError, explain_untrusted_code
+from etude.errors import ConfigError, DataError, explain_untrusted_code, first_line
 from etude.gateway.chat.conversation import Conversation, TemplateInput
 from etude.gateway.chat.demonstration import adapt_reply, cut_reply, write_reply
 from etude.gateway.chat.formats import GEMMA_QUOTE
@@ -50,7 +50,7 @@ def read_tokenizer(path: str, setting: str, **options: Any) -> Any:
     try:
         return AutoTokenizer.from_pretrained(path, **options)
     except Exception as error:  # the hub, JSON and Rust layers each raise their own kinds
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise explain_untrusted_code(error, path) or ConfigError(
             f"Cannot load the tokenizer of {path!r}: {cause}\nSet {setting} to a model's folder or "
             "its Hugging Face name. A gated model needs `hf auth login` first."
@@ -289,7 +289,7 @@ class ChatTokenizer:
 
     def _prompt_end(self, prompt_ids: Sequence[int]) -> str:
         """The whitespace and reasoning tags that end a prompt."""
-        text = str(self._decode(list(prompt_ids[-_PROMPT_END_TOKENS:]), skip_special_tokens=False))
+        text = self.decode_all(list(prompt_ids[-_PROMPT_END_TOKENS:]))
         return text[self.template.reasoning_format.tags_start(text) :]
 
     def _format_literals(self) -> str:

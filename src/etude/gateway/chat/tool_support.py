@@ -14,7 +14,7 @@ from etude.records import Message
 Render = Callable[[list[Message], list[Json], bool], str]
 
 QUESTION = {"role": "user", "content": "A question"}
-_SYSTEM = {"role": "system", "content": "A standing order"}
+SYSTEM = {"role": "system", "content": "A standing order"}
 REPLY = {"role": "assistant", "content": "The last reply"}
 REASONING = "A thought"
 _IDS = ("000000000", "000000001")
@@ -142,7 +142,7 @@ class _Probe:
         )
 
     def _shows_system(self, messages: list[Message]) -> bool:
-        return _SYSTEM["content"] in self._render([_SYSTEM, *messages], _TOOLS, True)
+        return SYSTEM["content"] in self._render([SYSTEM, *messages], _TOOLS, True)
 
     def _strip_tags(self, text: str) -> str:
         return text[: self._reasoning.tags_start(text)]

@@ -1,6 +1,5 @@
 """AReaL's routes for opening, rewarding and ending an episode, in its proxy's form and in its v2 form."""
 
-import hmac
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
@@ -14,7 +13,7 @@ from etude.gateway.errors import ClientError
 from etude.gateway.handler import json_response, record_error
 from etude.gateway.listener import read_body
 from etude.gateway.request import Json
-from etude.gateway.server import MAX_REWARD, episode_keys, keys_in_headers
+from etude.gateway.server import MAX_REWARD, episode_keys, has_key, keys_in_headers
 from etude.rollout.online.sessions import SessionManager
 
 
@@ -35,7 +34,7 @@ _Body = TypeVar("_Body", bound=BaseModel)
 class OnlineRoutes:
     def __init__(self, sessions: SessionManager, admin_key: str, workers: int) -> None:
         self._sessions = sessions
-        self._admin_key = admin_key.encode()
+        self._admin_key = admin_key
         self._workers = workers
 
     def add_to(self, gateway: Gateway) -> None:
@@ -52,8 +51,7 @@ class OnlineRoutes:
         return json_response({"status": "ok", "workers": self._workers})
 
     async def _start(self, http: web.BaseRequest) -> web.Response:
-        given = (key.encode(errors="replace") for key in keys_in_headers(http))
-        if not any(hmac.compare_digest(key, self._admin_key) for key in given):
+        if not has_key(keys_in_headers(http), self._admin_key):
             raise ClientError(
                 "This route needs the admin key, as a Bearer token: ETUDE_ADMIN_KEY, or the one that "
                 "`etude serve` printed.",

@@ -54,7 +54,7 @@ class ModelClient:
         self._child = child
         self._channel = channel
         self._ids = itertools.count()
-        self._owed: dict[int, tuple[str, asyncio.Queue[Any]]] = {}
+        self._pending: dict[int, tuple[str, asyncio.Queue[Any]]] = {}
         self._silent_s = 0
         self._has_vocabulary = False
         self._packer = RequestPacker()
@@ -93,13 +93,13 @@ class ModelClient:
                     self._channel.send(Command(command_id, "cancel", ()))
 
     def call(self, method: str, *arguments: Any) -> asyncio.Task[Any]:
-        """A method of `server.Server`. It is sent before this returns, so commands keep their order."""
+        """A method of `server.ModelServer`. It is sent before this returns, so commands keep their order."""
         if method == "learn":  # most episodes are over
             self._packer.forget()
-        owing = contextlib.ExitStack()
-        _, answers = owing.enter_context(self._command(method, *arguments))
+        pending = contextlib.ExitStack()
+        _, answers = pending.enter_context(self._command(method, *arguments))
         task = asyncio.create_task(self._answer(answers))
-        task.add_done_callback(lambda _: owing.close())
+        task.add_done_callback(lambda _: pending.close())
         return task
 
     def tell(self, method: str, *arguments: Any) -> None:
@@ -110,15 +110,15 @@ class ModelClient:
     def _command(self, method: str, *arguments: Any) -> Iterator[tuple[int, asyncio.Queue[Any]]]:
         if self.failure.done():
             raise self.failure.result()
-        if not self._owed:
+        if not self._pending:
             self._silent_s = 0
         command_id = next(self._ids)
-        self._owed[command_id] = (method, asyncio.Queue())
+        self._pending[command_id] = (method, asyncio.Queue())
         self._channel.send(Command(command_id, method, arguments))
         try:
-            yield command_id, self._owed[command_id][1]
+            yield command_id, self._pending[command_id][1]
         finally:
-            del self._owed[command_id]
+            del self._pending[command_id]
 
     @staticmethod
     async def _answer(answers: asyncio.Queue[Any]) -> Any:
@@ -137,8 +137,8 @@ class ModelClient:
                 self._silent_s = 0
                 self.counters = update.counters
                 for command_id, answer in (*update.tokens, *update.results):
-                    if command_id in self._owed:
-                        self._owed[command_id][1].put_nowait(answer)
+                    if command_id in self._pending:
+                        self._pending[command_id][1].put_nowait(answer)
         except EOFError:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(5):
@@ -149,7 +149,7 @@ class ModelClient:
         """It counts its own ticks, so that time spent suspended is not silence."""
         while True:
             await asyncio.sleep(1)
-            methods = {method for method, _ in self._owed.values()}
+            methods = {method for method, _ in self._pending.values()}
             silent_s = self._silent_s = self._silent_s + 1
             if methods and silent_s > max(
                 SILENCE_LIMITS_S.get(method, USUAL_SILENCE_LIMIT_S) for method in methods
@@ -166,5 +166,5 @@ class ModelClient:
     def _fail(self, error: Exception) -> None:
         if not self.failure.done():
             self.failure.set_result(error)
-            for _, answers in self._owed.values():
+            for _, answers in self._pending.values():
                 answers.put_nowait(error)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from etude.learner.shard_rounding import round_shard
 from etude.model.hub_layout import layer_of
@@ -31,10 +30,8 @@ def hub_tensors(model: Model, weights: Iterable[NamedTensor]) -> Iterator[NamedT
                 yield on_disk[own], tensor
             else:
                 converted[own] = tensor
-        for name, tensor in (revert_weight_conversion(model, converted) if converted else {}).items():
-            shape = layout.shapes.get(name)
-            is_transposed = tensor.ndim > 1 and [*tensor.shape] != shape == [*tensor.mT.shape]
-            yield name, tensor.mT if is_transposed else tensor
+        if converted:
+            yield from layout.unconvert(model, converted)
     yield from layout.untrained.items()
 
 

@@ -130,7 +130,7 @@ class Loader(ABC):
 
 
 @contextlib.contextmanager
-def as_the_teachers(path: str) -> Iterator[None]:
+def explaining_teacher_errors(path: str) -> Iterator[None]:
     try:
         yield
     except (ConfigError, RunError) as error:

@@ -11,7 +11,7 @@ from etude.model.device import choose_device, compute_dtype, free_memory
 from etude.model.files import empty_model, runs_in_four_bits
 from etude.model.sizes import ModelSizes
 from etude.processes.machine import available_memory
-from etude.runtime.model_process.loader import as_the_teachers, source_options
+from etude.runtime.model_process.loader import explaining_teacher_errors, source_options
 from etude.runtime.model_process.memory_plan import RankSetup, plan_memory
 from etude.runtime.model_process.parts import Parts
 from etude.runtime.model_process.protocol import LoadRequest
@@ -54,7 +54,7 @@ def _rank_setup(request: LoadRequest, process_group: ProcessGroup | None) -> Ran
             )
     teacher = None
     if request.trainable and request.teacher_path:
-        with as_the_teachers(request.teacher_path):
+        with explaining_teacher_errors(request.teacher_path):
             empty = empty_model(request.teacher_path, trust_remote_code=request.trust_remote_code)
             teacher = ModelSizes.of(empty)
     sharing = request.ranks_on_machine if device.type == "cpu" else 1

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import transformers
 
-from etude.errors import EtudeError, RunError
+from etude.errors import EtudeError, RunError, first_line
 from etude.learner.batch import Example, TrainBatch, TrainStats, UpdateAborted
 from etude.learner.heads import LogprobHead
 from etude.learner.learner import Learner
@@ -32,7 +32,7 @@ from etude.learner.process_group import (
 )
 from etude.model.device import choose_device, is_out_of_memory
 from etude.processes.channel import ParentChannel
-from etude.processes.interrupts import leave_stopping_to_the_run
+from etude.processes.interrupts import ignore_stop_signals
 from etude.processes.machine import available_memory
 from etude.records import ModelInfo
 from etude.runtime.model_process.gathering import WeightGatherer
@@ -294,7 +294,7 @@ def _report_failure(channel: ParentChannel, error: BaseException) -> None:
 def _explain(error: BaseException) -> EtudeError:
     if isinstance(error, EtudeError):
         return error
-    cause = str(error).strip().partition("\n")[0]
+    cause = first_line(error)
     if is_out_of_memory(error):
         return RunError(
             f"The model process ran out of memory: {cause}\nFree the device, lower train.micro_batch_tokens, "
@@ -306,7 +306,7 @@ def _explain(error: BaseException) -> EtudeError:
 
 
 def main() -> None:
-    leave_stopping_to_the_run()
+    ignore_stop_signals()
     logging.basicConfig(format="%(asctime)s %(message)s")
     transformers.logging.disable_progress_bar()
     channel = ParentChannel()

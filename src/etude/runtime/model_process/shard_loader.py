@@ -18,7 +18,7 @@ from etude.model.device import free_memory
 from etude.model.lazy_model import LazyModel, open_model
 from etude.model.policy import Policy, add_value_head
 from etude.model.rope import fix_rope_scaling
-from etude.runtime.model_process.loader import Loader, as_the_teachers
+from etude.runtime.model_process.loader import Loader, explaining_teacher_errors
 from etude.runtime.model_process.parts import Parts
 from etude.runtime.model_process.shard_trial import choose_sharded_path, one_layer_model
 from etude.runtime.model_process.trial import ModelPath
@@ -84,7 +84,7 @@ class ShardLoader(Loader):
 
         assert self._plan.setup.teacher
         gathering = gathering_bytes(self._plan.setup.teacher, self._dtype, trains_all=False)
-        with as_the_teachers(path):
+        with explaining_teacher_errors(path):
             policy, chosen, limits = self._load_and_try(open_frozen, gathering)
         self._warnings += [f"The teacher: {warning}" for warning in chosen.warnings]
         return Network(policy, chosen.decoder, replace(self._context, limits=limits(self._free_memory())))

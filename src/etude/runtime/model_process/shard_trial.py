@@ -69,7 +69,7 @@ def choose_sharded_path(policy: Policy, small: Model, group: ProcessGroup, try_k
     if group.max(isinstance(architecture, str)) or isinstance(architecture, str):
         return _plain_path(architecture if isinstance(architecture, str) else _ELSEWHERE)
 
-    def rehearse(use_kernels: bool) -> None:
+    def dry_run(use_kernels: bool) -> None:
         """This compiles every kernel, so none can fail later."""
         decoder = trial.make_decoder(small, architecture, use_kernels)
         for with_gradient in (False, True):
@@ -79,7 +79,7 @@ def choose_sharded_path(policy: Policy, small: Model, group: ProcessGroup, try_k
 
     warnings: list[str] = []
     for use_kernels in [True, False] if try_kernels else [False]:
-        if not (cause := failure_of(functools.partial(rehearse, use_kernels))):
+        if not (cause := failure_of(functools.partial(dry_run, use_kernels))):
             decoder = trial.make_decoder(small, architecture, use_kernels).like(policy.model, sharded=True)
             scores = _in_a_pass(policy, functools.partial(_score, decoder, examples))
             if not (

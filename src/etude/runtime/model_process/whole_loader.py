@@ -14,7 +14,7 @@ from etude.model.decoder import Decoder
 from etude.model.files import load_model
 from etude.model.policy import Model, Policy, add_value_head, place, tower_prefixes
 from etude.model.rope import fix_rope_scaling
-from etude.runtime.model_process.loader import Loader, as_the_teachers
+from etude.runtime.model_process.loader import Loader, explaining_teacher_errors
 from etude.runtime.model_process.parts import Parts
 from etude.runtime.model_process.trial import add_image_encoder, choose_path
 
@@ -104,7 +104,7 @@ class WholeLoader(Loader):
         return self._trained(model, like)
 
     def _teacher(self, path: str) -> Network:
-        with as_the_teachers(path):
+        with explaining_teacher_errors(path):
             dtype = torch.float32 if self._dtype == torch.float32 else "auto"
             model = load_model(path, dtype, trust_remote_code=self._request.trust_remote_code)
             policy = self._place(model.requires_grad_(False), trainable=False)

@@ -39,7 +39,7 @@ def source_digest() -> str:
 
 
 def find_problem(required: NodeRequirements, marker: Path) -> str | None:
-    """Runs on the node. The run has just made `marker`, in `needs.log_dir`."""
+    """Runs on the node. The run has just made `marker`, in `required.log_dir`."""
     if source_digest() != required.source:
         return f"has a different Etude, in {_PACKAGE}. Install the same version on every node."
     deadline = time.monotonic() + _NETWORK_DELAY_S

@@ -75,7 +75,7 @@ class Drafter:
                 keys = self._keys(contexts, groups)[:, kinds]
                 self.table[keys >> KEY_BITS - PLACE_BITS] = keys << TOKEN_BITS | followers[:, None]
 
-    def rehearse(self, sequences: Collection[Sequence], tokens: int) -> tuple[int, int]:
+    def measure_acceptance(self, sequences: Collection[Sequence], tokens: int) -> tuple[int, int]:
         """Guesses up to `tokens` that each has just sampled. Returns the right guesses and all guesses."""
         self.record(sequences, held_out=tokens)
         passages = [_passage(one, one.recorded, len(one.tokens)) for one in sequences]

@@ -21,7 +21,7 @@ from etude.sampler.embedded.widths import NO_DRAFTS, WidthChooser
 _CPU_CACHE_BYTES = 2 * 2**30
 _GPU_WORKSPACE_BYTES = 2 * 2**30  # for a prefill's activations, logits and the graphs
 _PREFILLS_AT_ONCE = 4  # new requests and cancellations wait for them
-_TOKENS_REHEARSED = 16  # of each reply
+_TOKENS_MEASURED = 16  # of each reply
 
 
 def cache_room(device: torch.device, free: int, longest_call_bytes: int) -> int:
@@ -171,8 +171,8 @@ class PagedSampler(EmbeddedSampler):
         if is_timed:
             awaited = steps + left_running - _passes_ahead(sequences)
             chooser.note_cost(batch_size, width, (time.perf_counter() - started) / awaited)
-        if chooser.needs_rehearsal(width):
-            chooser.note_guesses(*self._drafter.rehearse(sequences, _TOKENS_REHEARSED))
+        if chooser.needs_measurement(width):
+            chooser.note_guesses(*self._drafter.measure_acceptance(sequences, _TOKENS_MEASURED))
         return sequences
 
     def _decode(self, steps: int) -> list[Sequence]:

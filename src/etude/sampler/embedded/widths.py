@@ -11,7 +11,7 @@ WIDTHS: dict[bool | str, tuple[int, ...]] = {False: NO_DRAFTS, True: (2, 4, 8), 
 _MARGIN = 1.15
 _GUESSES_REMEMBERED = 100
 _FRESH_FOR = 256  # later timings; contexts grow, and other programs come and go
-_LONGEST_WITHOUT_REHEARSAL = 32
+_LONGEST_WITHOUT_MEASUREMENT = 32
 
 
 class _Timing(NamedTuple):
@@ -40,10 +40,10 @@ class WidthChooser:
                 return width
         return max(rates, key=rates.__getitem__)
 
-    def needs_rehearsal(self, width: int) -> bool:
+    def needs_measurement(self, width: int) -> bool:
         """Without drafts, their acceptance is found by guessing tokens already sampled, ever more rarely."""
         times = self._times_without_drafts = self._times_without_drafts + 1 if width == 1 else 0
-        return times > 0 and (times.bit_count() == 1 or times % _LONGEST_WITHOUT_REHEARSAL == 0)
+        return times > 0 and (times.bit_count() == 1 or times % _LONGEST_WITHOUT_MEASUREMENT == 0)
 
     def note_guesses(self, right: int, guesses: int) -> None:
         if guesses:

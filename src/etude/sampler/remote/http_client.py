@@ -114,3 +114,8 @@ def _error_message(answer: Any) -> str:
 
 def _quote(text: str) -> str:
     return " ".join(text.split())[:_MAX_QUOTE_CHARS].rstrip(".")
+
+
+def root_url(url: str) -> str:
+    """Strips /v1, since users often give a server's OpenAI base URL."""
+    return url.rstrip("/").removesuffix("/v1")

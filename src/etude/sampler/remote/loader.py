@@ -4,7 +4,7 @@ import logging
 
 from etude.sampler.remote.api import EngineApi
 from etude.sampler.remote.http_client import Misconfigured, RemoteError
-from etude.sampler.remote.probe import WeightsProof
+from etude.sampler.remote.probe import WeightUpdateCheck
 from etude.sampler.remote.transfer import VllmTransfer
 from etude.sampler.remote.weights import TransferFailed, Weights
 
@@ -27,7 +27,7 @@ class WeightLoader:
         self._why_not_direct: str | None = None  # once a transfer has failed, for the rest of the run
         self._broken_transfers = 0
         self._label: str | None = None  # of the last load, if that succeeded
-        self._proof = WeightsProof(timeout_s)
+        self._update_check = WeightUpdateCheck(timeout_s)
 
     async def prepare(self, weights: Weights) -> None:
         """What can be done while the server goes on sampling."""
@@ -42,7 +42,7 @@ class WeightLoader:
             await self._choose_route(api, weights)
         if not (self._transfer and await self._try_transfer(api, weights)):
             await api.load(weights, None)
-            if not await self._proof.check(api, weights):
+            if not await self._update_check.check(api, weights):
                 raise RemoteError(f"{_UNCHANGED}, so it has not taken the new weights.")
         self._label = weights.label
 
@@ -65,7 +65,7 @@ class WeightLoader:
         name = self._transfer.name
         try:
             await api.load(weights, self._transfer)
-            if not await self._proof.check(api, weights):
+            if not await self._update_check.check(api, weights):
                 raise TransferFailed(f"it {_UNCHANGED}")
         except RemoteError:
             self._broken_transfers += 1

@@ -14,7 +14,13 @@ from etude.processes.concurrency import run_together
 from etude.processes.services.instance import without_credentials
 from etude.processes.services.replica import Replica
 from etude.sampler.remote.api import EngineApi
-from etude.sampler.remote.http_client import EngineHttpClient, Misconfigured, RemoteError, open_session
+from etude.sampler.remote.http_client import (
+    EngineHttpClient,
+    Misconfigured,
+    RemoteError,
+    open_session,
+    root_url,
+)
 from etude.sampler.remote.probe import LogprobProbe
 from etude.sampler.remote.server import SamplerServer
 from etude.sampler.remote.sglang import Sglang
@@ -193,10 +199,10 @@ def sampler_services(config: Config, engine: type[EngineApi], log_dir: Path) -> 
     defaults = {"ready_path": "/health", "start_timeout_s": config.sampler.timeout_s}
     replicas = []
     for url in config.sampler.urls:
-        settings = ServiceSettings(name="sampler", url=_root_url(url)).model_copy(update=defaults)
+        settings = ServiceSettings(name="sampler", url=root_url(url)).model_copy(update=defaults)
         replicas.append(Replica(settings, 0, config.base_dir, log_dir))
         replicas[-1].name = replicas[-1].server.name = (
-            f"{engine.name} at {without_credentials(_root_url(url))}"
+            f"{engine.name} at {without_credentials(root_url(url))}"
         )
     for settings in config.services:
         if settings.name == config.sampler.service:
@@ -204,16 +210,11 @@ def sampler_services(config: Config, engine: type[EngineApi], log_dir: Path) -> 
             changes = {key: value for key, value in defaults.items() if key not in settings.model_fields_set}
             changes |= {
                 "env": engine.environment | settings.env,
-                "url": settings.url and _root_url(settings.url),
+                "url": settings.url and root_url(settings.url),
             }
             settings = settings.model_copy(update=changes)
             replicas += [Replica(settings, n, config.base_dir, log_dir) for n in range(settings.replicas)]
     return replicas
-
-
-def _root_url(url: str) -> str:
-    """Strips /v1, since users often give a server's OpenAI base URL."""
-    return url.rstrip("/").removesuffix("/v1")
 
 
 def _warn_if_exposed(settings: ServiceSettings) -> None:

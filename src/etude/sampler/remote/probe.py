@@ -60,7 +60,7 @@ class LogprobProbe:
         return gap
 
 
-class WeightsProof:
+class WeightUpdateCheck:
     """Shows that a server took an update, however small.
 
     At a rate of 1e-6 an update moves log-probabilities less than two programs' rounding does, so the

@@ -21,6 +21,7 @@ from etude.sampler.remote.http_client import (
     Misconfigured,
     RemoteError,
     open_session,
+    root_url,
 )
 from etude.trie import SharedSequence, Trie, token_array
 
@@ -38,7 +39,7 @@ class RemoteTeacher:
 
     def __init__(self, settings: TeacherSettings, timeout_s: float) -> None:
         assert settings.url
-        url = settings.url.rstrip("/").removesuffix("/v1")
+        url = root_url(settings.url)
         self._model = settings.model
         self._place = without_credentials(url)
         self._session = open_session(os.environ.get(KEY_VARIABLE, "").strip())

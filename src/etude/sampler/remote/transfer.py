@@ -91,7 +91,7 @@ class VllmTransfer:
         async def learners_half() -> None:
             await weights.learner.step_sender(sender, step)
 
-        async with weights.learners_turn:  # or the wait for another server would count against this one
+        async with weights.send_lock:  # or the wait for another server would count against this one
             both = asyncio.create_task(run_together([self._http.call("POST", path, body), learners_half()]))
             try:
                 await asyncio.wait([both], timeout=self._http.timeout_s)

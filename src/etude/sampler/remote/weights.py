@@ -96,13 +96,13 @@ class Weights:
         folder: Path,
         version: int,
         is_adapter: bool,
-        learners_turn: asyncio.Lock,
+        send_lock: asyncio.Lock,
     ) -> None:
         self.learner = learner
         self.folder = folder
         self.version = version
         self.is_adapter = is_adapter
-        self.learners_turn = learners_turn  # the learner sends to one server at a time
+        self.send_lock = send_lock  # the learner sends to one server at a time
         self.sample: list[float] = []
         self._updates = learner.updates_begun
         self._writing = asyncio.Lock()
@@ -150,7 +150,7 @@ class WeightsFolders:
     def __init__(self, run_dir: Path) -> None:
         self._root = run_dir / f"{_PREFIX}{secrets.token_hex(4)}"
         self._numbers = itertools.count()
-        self._learners_turn = asyncio.Lock()
+        self._send_lock = asyncio.Lock()
         self._lock: IO[str] | None = None
         self._made: list[Path] = []  # run_dir and its parents, if they were missing
 
@@ -160,7 +160,7 @@ class WeightsFolders:
             with _explaining_disk_errors(folder):
                 await asyncio.to_thread(self._remove_abandoned)
                 self._create_and_lock()
-        weights = Weights(learner, folder, version, is_adapter, self._learners_turn)
+        weights = Weights(learner, folder, version, is_adapter, self._send_lock)
         if not is_adapter:
             weights.sample = await learner.sample_weights()
         return weights
