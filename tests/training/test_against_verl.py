@@ -15,7 +15,7 @@ from etude.learner.heads import LogprobHead
 from etude.learner.objective import PolicyLoss, ValueLoss
 from etude.learner.process_group import ProcessGroup
 from etude.training import advantages
-from etude.training.batching import rate_factor, token_weights
+from etude.training.batching import lr_multiplier, token_weights
 from etude.training.returns import overlong_penalty
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="needs verl; see .ci/run")
@@ -181,5 +181,7 @@ def test_the_cosine_schedule_after_its_warm_up(verl):
     from verl.utils.torch_functional import get_cosine_schedule_with_warmup
 
     (theirs,) = get_cosine_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)]), 4, 30).lr_lambdas
-    assert_close([rate_factor("cosine", 4, n + 1, 30) for n in range(4, 30)], list(map(theirs, range(4, 30))))
-    assert [rate_factor("linear", 2, step, 6) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert_close(
+        [lr_multiplier("cosine", 4, n + 1, 30) for n in range(4, 30)], list(map(theirs, range(4, 30)))
+    )
+    assert [lr_multiplier("linear", 2, step, 6) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]

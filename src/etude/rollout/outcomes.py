@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from etude.errors import RunError
@@ -59,11 +60,15 @@ def require_mostly_rewarded(episodes: list[Episode], where: str) -> None:
         )
 
 
+def roles_seen(episodes: Iterable[Episode]) -> list[str]:
+    return sorted({call.role for episode in episodes for call in episode.calls})
+
+
 def why_untrainable(episodes: list[Episode], roles: list[str] | None) -> str | None:
     """Why nothing could be learned from these episodes, whatever their rewards."""
     if not any(episode.outcome == "scored" for episode in episodes):
         return f"{commonest_error(episodes)}\nNo episode was scored, most often for that reason."
-    seen = sorted({call.role for episode in episodes for call in episode.calls})
+    seen = roles_seen(episodes)
     if not seen:
         return f"The agent never called the model. {_NO_CALL_ADVICE}"
     completed = [call for episode in episodes for call in episode.calls if not call.aborted]

@@ -15,7 +15,7 @@ from etude.store.task_state import TaskSamplerState
 
 
 class GroupSource(Protocol):
-    is_live: bool  # its episodes come from external agents, so bad ones are no reason to stop the run
+    is_online: bool  # its episodes come from external agents, so bad ones are no reason to stop the run
 
     @property
     def next_group(self) -> int:
@@ -47,7 +47,7 @@ RunEpisode = Callable[[EpisodeSpec], Coroutine[Any, Any, Episode]]
 class TaskRollouts:
     """Runs a group for each task that `TaskSampler` chooses. A group's position gives its id and seeds."""
 
-    is_live = False
+    is_online = False
 
     def __init__(self, config: Config, tasks: list[Task], state: TrainState, run_episode: RunEpisode) -> None:
         self.next_group = state.next_group

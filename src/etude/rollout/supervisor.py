@@ -48,7 +48,7 @@ class Supervisor:
         self._stray_search: asyncio.Task[None] | None = None
         self._ticker: asyncio.TimerHandle | None = None
         self._disconnected = False
-        self._may_have_strays = False
+        self._may_have_orphans = False
 
     @property
     def capacity(self) -> int:
@@ -125,7 +125,7 @@ class Supervisor:
             if message.error and self.workload.was_unreachable(message.job_id):
                 status = "killed"  # that may be why it raised, so the policy does not pay
             job = self.workload.remove(message.job_id, message.run_s)
-            self._may_have_strays |= not job.is_awaited
+            self._may_have_orphans |= not job.is_awaited
             self.retired |= message.left_tasks
             job.finish(JobResult(status, message.error, message.answer, message.score))
         self._on_change()
@@ -142,9 +142,9 @@ class Supervisor:
         self._ticker = None
         assert self._process
         child = self._process[0]
-        if self._may_have_strays and not self.retired:
-            self._may_have_strays = False
-            self._stray_search = asyncio.create_task(self._retire_if_strays(child))
+        if self._may_have_orphans and not self.retired:
+            self._may_have_orphans = False
+            self._stray_search = asyncio.create_task(self._retire_if_orphans(child))
         if self.workload.jobs:
             if child.unresponsive_s > _UNREACHABLE_AFTER_S:
                 self.workload.tick_unreachable()
@@ -181,7 +181,7 @@ class Supervisor:
             self._finish_all("suspected")
             self._retire()
 
-    async def _retire_if_strays(self, child: Process) -> None:
+    async def _retire_if_orphans(self, child: Process) -> None:
         """A cancelled job's subprocesses cannot be told from others, so the whole worker is replaced."""
         if await child.has_descendants() and not self.retired:
             logger.info("Replacing one %s worker to end a cancelled job's processes", self._spec.kind)

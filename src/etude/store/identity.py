@@ -21,6 +21,10 @@ class Fingerprint(TypedDict):
 Identity = dict[str, Fingerprint]  # by setting
 
 
+def fingerprint_text(text: str) -> Fingerprint:
+    return Fingerprint(name=text, fingerprint=text)
+
+
 def fingerprint_rows(path: Path | list[Path], rows: Iterable[object]) -> Fingerprint:
     """Hashes the parsed rows, so the file may be moved or saved in another format."""
     digest = hashlib.sha256()
@@ -32,7 +36,7 @@ def fingerprint_rows(path: Path | list[Path], rows: Iterable[object]) -> Fingerp
 def fingerprint_model(path: str) -> Fingerprint:
     """Uses a hub model's name, or hashes samples of a folder's weights, which are too large to read whole."""
     if not Path(path).is_dir():
-        return Fingerprint(name=path, fingerprint=path)
+        return fingerprint_text(path)
     digest = hashlib.sha256()
     for weights in sorted([*Path(path).glob("*.safetensors"), *Path(path).glob("pytorch_model*.bin")]):
         size = weights.stat().st_size

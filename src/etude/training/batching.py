@@ -28,7 +28,7 @@ async def make_train_batch(
     probe = None
     if calls and not any(step - 1 in example.versions for batch in batches for example in batch.examples):
         probe = await _probe(min(calls, key=lambda call: len(call.prompt_ids)), config, step - 1, sampler)
-    lr = train.lr * rate_factor(train.lr_schedule, train.warmup_steps, step, steps)
+    lr = train.lr * lr_multiplier(train.lr_schedule, train.warmup_steps, step, steps)
     objective = PolicyObjective(step - 1, config.sampling.temperature, train, probe, config.teacher_coef)
     return TrainBatch(batches, OptimizerSettings(lr, train.max_grad_norm, train.weight_decay), objective)
 
@@ -132,7 +132,7 @@ def token_weights(lengths: list[int], mode: Aggregation, horizon: int) -> list[f
     return [weight[mode]] * len(lengths)
 
 
-def rate_factor(schedule: Schedule, warmup_steps: int, step: int, steps: int) -> float:
+def lr_multiplier(schedule: Schedule, warmup_steps: int, step: int, steps: int) -> float:
     """For a step counted from 1. It is never zero, which would waste that step's episodes."""
     if step <= warmup_steps:
         return step / warmup_steps

@@ -26,6 +26,7 @@ from etude.rollout.outcomes import (
     commonest_error,
     describe_without_calls,
     require_mostly_rewarded,
+    roles_seen,
     summarize,
     why_untrainable,
 )
@@ -159,7 +160,7 @@ def _episodes(episodes: list[Episode], config: Config) -> Finding:
         return Finding("episodes", "warning", text, advice)
     if error_text := commonest_error(episodes):
         return Finding("episodes", "warning", text, f"Look into the commonest error: {error_text}")
-    roles = sorted({call.role for episode in episodes for call in episode.calls})
+    roles = roles_seen(episodes)
     return Finding("episodes", "ok", f"{text}; roles: {', '.join(roles)}")
 
 

@@ -13,6 +13,7 @@ from etude.rollout.outcomes import (
     count_without_calls,
     describe_without_calls,
     require_mostly_rewarded,
+    roles_seen,
     why_untrainable,
 )
 from etude.training.advantages import CUT_OFF
@@ -24,8 +25,8 @@ _ZERO_ADVANTAGE_STEPS_BEFORE_WARNING = 5
 
 
 class HealthMonitor:
-    def __init__(self, roles: list[str] | None, max_staleness: int = 0, is_live: bool = False) -> None:
-        self._is_live = is_live
+    def __init__(self, roles: list[str] | None, max_staleness: int = 0, is_online: bool = False) -> None:
+        self._is_live = is_online
         self._roles = roles
         self._steps_to_pool = max_staleness + 1
         self._pooled: list[Episode] = []
@@ -79,11 +80,9 @@ class HealthMonitor:
             self._warned_of_no_calls = True  # each step's line goes on counting them
             logger.warning(warning)
         if step == 1 and self._roles:
-            seen = {call.role for episode in episodes for call in episode.calls}
-            if unseen := sorted(set(self._roles) - seen):
-                logger.warning(
-                    "No call had the role %s. The roles seen: %s.", unseen[0], ", ".join(sorted(seen))
-                )
+            seen = roles_seen(episodes)
+            if unseen := sorted(set(self._roles).difference(seen)):
+                logger.warning("No call had the role %s. The roles seen: %s.", unseen[0], ", ".join(seen))
         self._show_new_errors(episodes)
 
     def _show_new_errors(self, episodes: list[Episode]) -> None:

@@ -18,7 +18,7 @@ from etude.errors import ConfigError, DataError
 from etude.records import Episode, EpisodeSpec, Task
 from etude.rollout.source import RunEpisode
 from etude.store.checkpoints import TrainState
-from etude.store.identity import Fingerprint, Identity, fingerprint_model, fingerprint_rows
+from etude.store.identity import Fingerprint, Identity, fingerprint_model, fingerprint_rows, fingerprint_text
 from etude.store.layout import ADAPTER_CONFIG_FILE
 
 logger = logging.getLogger(__name__)
@@ -93,22 +93,20 @@ class Inputs:
         identity = {
             "model.path": fingerprint_model(config.model.path),
             "data.train": train_source,
-            "seed": Fingerprint(name=str(config.seed), fingerprint=str(config.seed)),
+            "seed": fingerprint_text(str(config.seed)),
         }
         if lora := config.model.lora:
-            shape = "{} with alpha {:g}".format(*lora)
-            identity["model.lora_rank"] = Fingerprint(name=shape, fingerprint=shape)
+            identity["model.lora_rank"] = fingerprint_text("{} with alpha {:g}".format(*lora))
         if targets := config.model.lora_targets:
-            listed = ", ".join(sorted(set(targets)))
-            identity["model.lora_targets"] = Fingerprint(name=listed, fingerprint=listed)
+            identity["model.lora_targets"] = fingerprint_text(", ".join(sorted(set(targets))))
         if bits := config.model.quantization:
-            identity["model.quantization"] = Fingerprint(name=bits, fingerprint=bits)
+            identity["model.quantization"] = fingerprint_text(bits)
         if config.model.chat_template:
             template = [config.model.read_chat_template()]
             identity["model.chat_template"] = fingerprint_rows(config.model.chat_template, template)
         # A folder has no revisions.
         if (revision := config.model.revision) != "main" and not Path(config.model.path).is_dir():
-            identity["model.revision"] = Fingerprint(name=revision, fingerprint=revision)
+            identity["model.revision"] = fingerprint_text(revision)
         val, demonstrations = [], Demonstrations()
         if config.data.val:
             val = read_checked_tasks(config, config.data.val)
@@ -119,8 +117,7 @@ class Inputs:
             )
             identity["warm_start.data"] = fingerprint_rows(warm_start.data, demonstrations.contents)
             if demonstrations.has_episodes:
-                least = str(warm_start.min_reward)
-                identity["warm_start.min_reward"] = Fingerprint(name=least, fingerprint=least)
+                identity["warm_start.min_reward"] = fingerprint_text(str(warm_start.min_reward))
         return cls(train, val, demonstrations, identity, steps)
 
     def resumed_at(self, state: TrainState, config: Config) -> Self:

@@ -117,7 +117,7 @@ async def _resume(
             checkpointer = Checkpointer(runtime, folder, state, source.release)
             recorder = StepRecorder(runtime, folder, trackers, state.step, inputs.steps)
             validator = Validator(runtime, inputs, checkpointer, recorder)
-            health = HealthMonitor(config.train.roles, config.train.max_staleness, source.is_live)
+            health = HealthMonitor(config.train.roles, config.train.max_staleness, source.is_online)
             trainer = Trainer(runtime, inputs, source, advantages, checkpointer, validator, recorder, health)
             runtime.status.has_started = True
             show(runtime.status)  # a run may end before the next refresh

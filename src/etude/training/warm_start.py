@@ -15,7 +15,7 @@ from etude.processes.concurrency import uninterrupted
 from etude.records import derive_seed
 from etude.runtime.runtime import Runtime
 from etude.store.checkpoints import TrainState
-from etude.training.batching import rate_factor
+from etude.training.batching import lr_multiplier
 from etude.training.checkpointing import Checkpointer
 from etude.training.health import HealthMonitor
 from etude.training.inputs import Inputs, rows_left
@@ -103,7 +103,7 @@ class SftBatches:
         examples = [replace(e, episode=n) for n, row in enumerate(rows) for e in self._examples[row]]
         mini_batch = MiniBatch(examples, sum(len(example.completion_ids) for example in examples))
         settings, train = self._settings, self._runtime.config.train
-        lr = settings.lr * rate_factor(settings.lr_schedule, settings.warmup_steps, step, self.steps)
+        lr = settings.lr * lr_multiplier(settings.lr_schedule, settings.warmup_steps, step, self.steps)
         return TrainBatch([mini_batch], OptimizerSettings(lr, train.max_grad_norm, train.weight_decay))
 
     def _encode(self, demonstration: Demonstration) -> list[Example]:

@@ -12,10 +12,10 @@ from etude.training.evaluation.estimates import (
     compare,
     critical_value,
     estimate_mean,
-    estimate_share,
-    mass_within,
+    estimate_proportion,
     pass_at_k,
     sign_test,
+    t_central_probability,
     wilson,
 )
 
@@ -25,7 +25,7 @@ counts = st.integers(1, 2000).flatmap(lambda total: st.tuples(st.integers(0, tot
 @given(counts)
 def test_wilsons_bounds_are_the_shares_that_the_score_test_just_accepts(count):
     right, total = count
-    estimate = estimate_share([1] * right + [0] * (total - right), total)
+    estimate = estimate_proportion([1] * right + [0] * (total - right), total)
     assert estimate.interval == pytest.approx(wilson(right / total, total))
     assert 0 <= estimate.interval[0] <= estimate.value <= estimate.interval[1] <= 1
     for bound in estimate.interval:
@@ -45,7 +45,7 @@ def test_students_series_is_the_integral_of_its_density(t, freedom):
     scale = math.gamma((freedom + 1) / 2) / math.gamma(freedom / 2) / math.sqrt(freedom * math.pi)
     width = abs(t) / 500
     heights = ((1 + ((i + 0.5) * width) ** 2 / freedom) ** (-(freedom + 1) / 2) for i in range(500))
-    assert mass_within(t, freedom) == pytest.approx(2 * scale * width * sum(heights), abs=1e-5)
+    assert t_central_probability(t, freedom) == pytest.approx(2 * scale * width * sum(heights), abs=1e-5)
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=9), st.data())
@@ -64,8 +64,8 @@ def test_pass_at_k_is_unbiased(chance, k):
 
 def test_samples_that_only_repeat_their_task_do_not_narrow_the_interval():
     values = [1.0] * 12 + [0.0] * 28
-    assert estimate_share(values, 40 * 16) == estimate_share(values, 40)
-    assert estimate_share([0.25] * 40, 40 * 16).interval == pytest.approx(wilson(0.25, 40 * 16))
+    assert estimate_proportion(values, 40 * 16) == estimate_proportion(values, 40)
+    assert estimate_proportion([0.25] * 40, 40 * 16).interval == pytest.approx(wilson(0.25, 40 * 16))
 
 
 @given(st.integers(0, 6), st.integers(0, 6))
@@ -105,7 +105,7 @@ def test_swapping_the_models_mirrors_the_comparison(pairs):
 def sampled_accuracy(rng):
     chances = [rng.betavariate(0.3, 0.7) for _ in range(50)]
     means = [sum(rng.random() < chance for _ in range(8)) / 8 for chance in chances]
-    return estimate_share(means, 400).interval, 0.3
+    return estimate_proportion(means, 400).interval, 0.3
 
 
 def graded_rewards(rng):

@@ -43,7 +43,7 @@ def find_setup(
     settings, origin = _find_options(model, preset)
     bare: dict[str, Any] = {
         "run_dir": "unused",
-        "data": {"train": "unused"},
+        "data": {},
         "model": {"path": target.model},
         "agent": {"function": ask.AGENT},
     }

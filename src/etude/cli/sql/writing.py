@@ -84,7 +84,7 @@ async def _run_episodes(
     max_tokens = _ENDPOINT_TOKENS if target.endpoint else _LOCAL_TOKENS
     settings: dict[str, Any] = {
         "run_dir": "unused",
-        "data": {"train": "unused"},
+        "data": {},
         "model": {"path": target.model},
         "agent": {"function": "etude.recipes.sql.chat:reply_to", "scorer": ask.SCORER, "workers": 1},
     }

@@ -1,6 +1,5 @@
 """The project behind `etude init code`: generated repositories, and a few demonstrations of an edit."""
 
-import json
 from pathlib import Path
 from typing import Any, cast
 
@@ -8,6 +7,7 @@ from etude import Workspace
 from etude.recipes.code.agent import CodeOptions, opening, schemas, workspace_tools
 from etude.recipes.code.generated import Repository, generate_repositories
 from etude.recipes.folder import as_json_lines, read_template, write_project
+from etude.recipes.tools.tool import tool_call
 
 _SIZES = {"train": 400, "val": 48, "test": 200}
 _DEMONSTRATIONS = 24
@@ -29,11 +29,7 @@ def create_project(folder: Path) -> str:
 def demonstrate(repository: Repository) -> dict[str, Any]:
     task = repository.task
     messages = opening(task, repository.files[task["file"]], CodeOptions().instructions)
-    call = {
-        "id": "1",
-        "type": "function",
-        "function": {"name": "edit", "arguments": json.dumps(repository.fix)},
-    }
+    call = tool_call("1", "edit", repository.fix)
     tools = workspace_tools(cast(Workspace, None), 0)  # only for their schemas
     return {
         "messages": [*messages, {"role": "assistant", "content": "", "tool_calls": [call]}],

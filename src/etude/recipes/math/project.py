@@ -1,6 +1,5 @@
 """The project behind `etude init math`: GSM8K or made-up problems, and demonstrations of the calculator."""
 
-import json
 import random
 import re
 import tomllib
@@ -12,7 +11,7 @@ from etude.recipes.chat import Message
 from etude.recipes.folder import as_json_lines, read_template, write_project
 from etude.recipes.math import calculate, final_number
 from etude.recipes.math.generated import generate_problems
-from etude.recipes.tools.tool import ToolFailed, as_tool, tool_schema
+from etude.recipes.tools.tool import ToolFailed, as_tool, tool_call, tool_schema
 
 _GENERATED, _VALIDATION_TASKS, _DEMONSTRATIONS = 640, 500, 1024
 _SUBFOLDERS = ("", "main", "data", "grade_school_math/data")  # as the Hub and the repository have it
@@ -85,8 +84,7 @@ def demonstrate(problem: Problem, instructions: str) -> list[Message]:
         except ToolFailed:
             text += after
             continue
-        function = {"name": calculate.__name__, "arguments": json.dumps({"expression": expression})}
-        call = {"id": str(len(messages)), "type": "function", "function": function}
+        call = tool_call(str(len(messages)), calculate.__name__, {"expression": expression})
         messages += [
             {"role": "assistant", "content": text.strip(), "tool_calls": [call]},
             {"role": "tool", "tool_call_id": call["id"], "content": result},

@@ -86,7 +86,7 @@ class _SandboxPool:
 
     def reset(self) -> None:
         self._idle: dict[tuple[str, ...], list[_Sandbox]] = {}
-        self._places = threading.Semaphore(MAX_SANDBOXES)
+        self._slots = threading.Semaphore(MAX_SANDBOXES)
         # Not the event loop's own threads, which LangChain needs and slow queries would use up.
         self.threads = ThreadPoolExecutor(MAX_SANDBOXES, thread_name_prefix="sql")
 
@@ -94,7 +94,7 @@ class _SandboxPool:
         # A sandbox keeps the variables that it started with, and libpq reads the password from them.
         variables = (f"{name}={os.environ[name]}" for name in os.environ if name.startswith("PG"))
         idle = self._idle.setdefault((dialect, *variables) if dialect == "PostgreSQL" else (dialect,), [])
-        with self._places:
+        with self._slots:
             try:
                 process = idle.pop()
             except IndexError:

@@ -23,7 +23,7 @@ from etude.recipes.sql.postgresql_guard import find_refusal
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
-_CONNECT_S, _FREE_PLACE_S, _SILENCE_S, _SCHEMA_S = 10, 60, 30, 60
+_CONNECT_S, _SLOT_WAIT_S, _SILENCE_S, _SCHEMA_S = 10, 60, 30, 60
 _SERVER_FULL = re.compile("too many (?:clients|connections)|connection slots")
 _FETCH_ROWS = 2000
 # Rollbacks forced by a standby, resources, locks, an operator's action, I/O and damaged data.
@@ -83,7 +83,7 @@ class _UnpaddedLoader(TextLoader):
 
 def _connect(url: str) -> Connection:
     """libpq itself finds the password. A server with no free connection is waited for."""
-    deadline = time.monotonic() + _FREE_PLACE_S
+    deadline = time.monotonic() + _SLOT_WAIT_S
     while True:
         try:
             return psycopg.connect(

@@ -1,7 +1,6 @@
 """The project behind `etude init tools`: a register of made-up ships, and questions that only it answers."""
 
 import asyncio
-import json
 import random
 import tomllib
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from etude.recipes.chat import Message
 from etude.recipes.folder import as_json_lines, read_template, write_project
 from etude.recipes.tools.template.search_server import server
-from etude.recipes.tools.tool import tool_schema
+from etude.recipes.tools.tool import tool_call, tool_schema
 
 _SHIPS = """Albatross Anchor Arrow Aurora Badger Beacon Beaver Breeze Comet Compass Condor Crane Dolphin Eagle
 Ember Falcon Finch Fox Gull Harrier Hawk Heron Horizon Ibis Jaguar Kestrel Lantern Lark Lynx Magpie Marlin
@@ -55,15 +54,11 @@ def _task(ship: Ship, fact: str) -> dict[str, str]:
 def _demonstrate(ship: Ship, instructions: str, rng: random.Random) -> list[Message]:
     """Shows the format only: the answer is a random fact, so choosing the right one is left to RL."""
     asked, given = rng.choices(list(_FACTS), k=2)
-    function = {"name": "search", "arguments": json.dumps({"query": ship["name"]})}
+    call = tool_call("1", "search", {"query": ship["name"]})
     return [
         {"role": "system", "content": instructions},
         {"role": "user", "content": _task(ship, asked)["question"]},
-        {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [{"id": "1", "type": "function", "function": function}],
-        },
+        {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": _PASSAGE.format(**ship)},
         {"role": "assistant", "content": ship[given]},
     ]

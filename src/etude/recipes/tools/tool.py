@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -35,6 +36,11 @@ class Tool:
     parameters: dict[str, Any]
     """The JSON Schema of its arguments."""
     run: Callable[[dict[str, Any]], Awaitable[str | list[Block]]]
+
+
+def tool_call(call_id: str, name: str, arguments: object) -> dict[str, Any]:
+    """As an assistant message holds it."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
 
 
 def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:

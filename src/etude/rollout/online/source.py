@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class OnlineRollouts:
-    is_live = True
+    is_online = True
     unfinished_groups: tuple[int, ...] = ()
 
     def __init__(

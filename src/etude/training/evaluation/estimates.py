@@ -27,12 +27,12 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 def wilson(share: float, trials: float) -> Interval:
     weight = Z**2 / trials
     centre = (share + weight / 2) / (1 + weight)
-    reach = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
+    margin = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
     # The bounds only undo rounding.
-    return max(0.0, min(share, centre - reach)), min(1.0, max(share, centre + reach))
+    return max(0.0, min(share, centre - margin)), min(1.0, max(share, centre + margin))
 
 
-def estimate_share(values: Sequence[float], episodes: int) -> Estimate:
+def estimate_proportion(values: Sequence[float], episodes: int) -> Estimate:
     """For values from 0 to 1, made of so many right-or-wrong episodes.
 
     A task's samples are alike, so Wilson's interval gets the number of independent trials that would show
@@ -51,20 +51,20 @@ def estimate_mean(values: Sequence[float]) -> Estimate:
     mean, tasks = float(statistics.mean(values)), len(values)
     if len(set(values)) == 1:
         return Estimate(mean, None, tasks)
-    reach = critical_value(CONFIDENCE, tasks - 1) * standard_error(values)
-    return Estimate(mean, (mean - reach, mean + reach), tasks)
+    margin = critical_value(CONFIDENCE, tasks - 1) * standard_error(values)
+    return Estimate(mean, (mean - margin, mean + margin), tasks)
 
 
 def standard_error(values: Sequence[float]) -> float:
     return statistics.stdev(values) / math.sqrt(len(values))
 
 
-def mass_within(t: float, freedom: int) -> float:
+def t_central_probability(t: float, degrees_of_freedom: int) -> float:
     """P(|T| <= |t|). Abramowitz and Stegun, 26.7.3 and 26.7.4."""
-    angle = math.atan(abs(t) / math.sqrt(freedom))
-    cosine, odd = math.cos(angle), freedom % 2
+    angle = math.atan(abs(t) / math.sqrt(degrees_of_freedom))
+    cosine, odd = math.cos(angle), degrees_of_freedom % 2
     term, series = cosine**odd, 0.0
-    for power in range(odd, freedom - 1, 2):
+    for power in range(odd, degrees_of_freedom - 1, 2):
         series += term
         term *= cosine**2 * (power + 1) / (power + 2)
     series *= math.sin(angle)
@@ -72,11 +72,15 @@ def mass_within(t: float, freedom: int) -> float:
 
 
 @functools.cache
-def critical_value(confidence: float, freedom: int) -> float:
+def critical_value(confidence: float, degrees_of_freedom: int) -> float:
     low, high = 0.0, math.tan(confidence * math.pi / 2)  # the value for one degree, which is the largest
     while high - low > 1e-10:
         middle = (low + high) / 2
-        low, high = (middle, high) if mass_within(middle, freedom) < confidence else (low, middle)
+        low, high = (
+            (middle, high)
+            if t_central_probability(middle, degrees_of_freedom) < confidence
+            else (low, middle)
+        )
     return high
 
 
@@ -104,7 +108,7 @@ def compare(values: Sequence[float], baseline: Sequence[float]) -> Comparison:
         test, p_value = "sign", sign_test(better, worse)
     else:
         t = mean.value / standard_error(differences)
-        test, p_value = "paired t", 1 - mass_within(t, mean.tasks - 1)
+        test, p_value = "paired t", 1 - t_central_probability(t, mean.tasks - 1)
     baseline_mean = float(statistics.mean(baseline))
     return Comparison(baseline_mean, mean.value, interval, mean.tasks, better, worse, test, p_value)
 
@@ -123,5 +127,5 @@ def _agresti_min(better: int, worse: int, tasks: int) -> Interval:
     """Wald's interval with half a task added to each of the four cells (Agresti and Min, 2005)."""
     total = tasks + 2
     centre = (better - worse) / total
-    reach = Z * math.sqrt(better + worse + 1 - total * centre**2) / total
-    return max(-1.0, centre - reach), min(1.0, centre + reach)
+    margin = Z * math.sqrt(better + worse + 1 - total * centre**2) / total
+    return max(-1.0, centre - margin), min(1.0, centre + margin)

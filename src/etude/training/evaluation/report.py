@@ -5,7 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from etude.training.evaluation.estimates import Comparison, Estimate, compare, estimate_mean, estimate_share
+from etude.training.evaluation.estimates import (
+    Comparison,
+    Estimate,
+    compare,
+    estimate_mean,
+    estimate_proportion,
+)
 from etude.training.evaluation.rounds import ByTask, Round, task_index
 
 
@@ -44,7 +50,7 @@ def _report(
 ) -> RoundReport:
     def share(values: ByTask, source: Round) -> Estimate:
         counted = source.counted()
-        return estimate_share(list(values.values()), sum(len(counted[index]) for index in values))
+        return estimate_proportion(list(values.values()), sum(len(counted[index]) for index in values))
 
     def mean(source: Round) -> Estimate:
         values = source.means()

@@ -21,7 +21,8 @@ from etude.peers.verl.shell.syntax import (
 from etude.peers.verl.shell.words import WordParser
 
 _END = r"(?![^\s;&|()<>])"  # of a keyword
-_DECLARATIONS = [(Text(name, False),) for name in ("export", "local", "declare", "typeset", "readonly")]
+DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
+_DECLARING_WORDS = [(Text(name, False),) for name in DECLARATIONS]
 
 
 def parse(text: str) -> Node:
@@ -76,7 +77,7 @@ class _Parser(WordParser):
                 self._redirect(redirection[2])
             elif compound:
                 break
-            elif (name is None or name in _DECLARATIONS) and (assignment := self._assignment()):
+            elif (name is None or name in _DECLARING_WORDS) and (assignment := self._assignment()):
                 words.append(assignment)
             elif word := self.word():
                 words.append(word)

@@ -13,13 +13,12 @@ from etude.peers.verl.shell.assignments import assign, declare
 from etude.peers.verl.shell.builtins import apply_builtin, changes_nothing
 from etude.peers.verl.shell.conditions import any_of, evaluate_test, matches, negate
 from etude.peers.verl.shell.expansion import Expander
-from etude.peers.verl.shell.parser import parse
+from etude.peers.verl.shell.parser import DECLARATIONS, parse
 from etude.peers.verl.shell.state import UNKNOWN, ShellState, Status, assigned_names, is_known
 from etude.peers.verl.shell.syntax import Assignment, Node, ShellError, SimpleCommand
 
 _MOST_STEPS = 20_000
 _MOST_ROUNDS = 100  # of a loop, after which its effect counts as unknown
-_DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 _SELECTS_PYTHON = re.compile(r"\b(conda|mamba|micromamba)(\.sh| shell)\b|\bactivate\b")
 
 
@@ -175,7 +174,7 @@ class Trace:
         words = [
             field for word in node.words if isinstance(word, tuple) for field in self._expand.fields(word)
         ]
-        if words and words[0] in _DECLARATIONS:
+        if words and words[0] in DECLARATIONS:
             if any(UNKNOWN in word.partition("=")[0] for word in words):  # as in `export $(cat .env)`
                 self._unread.append(node.source)
             declare(words, assignments, self._expand)
