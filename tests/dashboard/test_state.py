@@ -163,6 +163,18 @@ def test_an_option_has_one_checksum_and_the_keys_inside_it_are_secret_too():
     assert found == checksums({"key-2": "Bo", "key-1": "Ann"}) != checksums({"key-1": "Ann"})
 
 
+def test_a_workspaces_setup_command_is_secret_as_other_commands_are():
+    agent = {"function": "json:dumps", "scorer": "json:loads"}
+    given = {"run_dir": "run", "model": {"path": "a/b"}, "data": {"train": __file__}, "agent": agent}
+    shown, checksums = split_secrets(
+        Config.model_validate(
+            given | {"workspace": {"setup": ["git", "clone", "https://a-secret@host/repo"]}}
+        )
+    )
+    assert "a-secret" not in str(shown) and "sandbox" in shown["workspace"]
+    assert list(checksums) == ["workspace.setup"]
+
+
 def test_the_best_of_a_tie_is_the_one_that_was_saved(page, show, tmp_path):
     folder = new_run(tmp_path / "run")
     for step in (10, 20, 30):

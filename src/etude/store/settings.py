@@ -10,6 +10,7 @@ from etude.store.files import Row
 _MAY_HOLD_SECRETS: dict[str, Any] = {
     "agent": {"options", "command", "env_map"},
     "services": {"__all__": {"env", "url", "command"}},
+    "workspace": {"setup"},
     "sampler": {"urls"},
     "teacher": {"url"},
 }
