@@ -76,11 +76,8 @@ def critical_value(confidence: float, degrees_of_freedom: int) -> float:
     low, high = 0.0, math.tan(confidence * math.pi / 2)  # the value for one degree, which is the largest
     while high - low > 1e-10:
         middle = (low + high) / 2
-        low, high = (
-            (middle, high)
-            if t_central_probability(middle, degrees_of_freedom) < confidence
-            else (low, middle)
-        )
+        is_too_low = t_central_probability(middle, degrees_of_freedom) < confidence
+        low, high = (middle, high) if is_too_low else (low, middle)
     return high
 
 
