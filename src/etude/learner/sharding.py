@@ -124,7 +124,7 @@ def require_gradients_in_place(device: torch.device, dtype: torch.dtype) -> None
     if not math.isclose(optimizer.gradient_norm(), 2 * math.sqrt(size), rel_tol=1e-3):
         raise RunError(
             f"FSDP2 in torch {torch.__version__} does not add gradients in place, which training on several "
-            "devices relies on. Upgrade Etude, or install torch 2.16."
+            "devices relies on. Upgrade Etude, or install torch 2.13."
         )
 
 
