@@ -26,7 +26,7 @@ _ZERO_ADVANTAGE_STEPS_BEFORE_WARNING = 5
 
 class HealthMonitor:
     def __init__(self, roles: list[str] | None, max_staleness: int = 0, is_online: bool = False) -> None:
-        self._is_live = is_online
+        self._is_online = is_online
         self._roles = roles
         self._steps_to_pool = max_staleness + 1
         self._pooled: list[Episode] = []
@@ -37,7 +37,7 @@ class HealthMonitor:
         self._errors_shown: set[str] = set()
 
     def inspect(self, step: int, episodes: list[Episode], is_last: bool = False) -> None:
-        if not self._is_live:
+        if not self._is_online:
             self._pool(step, episodes, is_last)
         elif reason := why_untrainable(episodes, self._roles):
             logger.warning("Step %d has nothing to train on. %s", step, reason)
