@@ -45,7 +45,7 @@ class Supervisor:
         self._timeout_s = timeout_s
         self._on_change = on_change
         self._process: tuple[Process, Channel] | None = None
-        self._stray_search: asyncio.Task[None] | None = None
+        self._orphan_search: asyncio.Task[None] | None = None
         self._ticker: asyncio.TimerHandle | None = None
         self._disconnected = False
         self._may_have_orphans = False
@@ -144,7 +144,7 @@ class Supervisor:
         child = self._process[0]
         if self._may_have_orphans and not self.retired:
             self._may_have_orphans = False
-            self._stray_search = asyncio.create_task(self._retire_if_orphans(child))
+            self._orphan_search = asyncio.create_task(self._retire_if_orphans(child))
         if self.workload.jobs:
             if child.unresponsive_s > _UNREACHABLE_AFTER_S:
                 self.workload.tick_unreachable()
