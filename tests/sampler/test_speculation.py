@@ -103,7 +103,7 @@ def test_passes_left_running_change_no_sample_whatever_happens_meanwhile(backend
     replies = {}
     while sampler.busy:
         replies.update(sampler.step())
-        if events and any(one.drafted for one in sampler.scheduler.running):
+        if events and any(one.ahead_with_drafts for one in sampler.scheduler.running):
             events.pop(0)()
     assert not events
     assert [replies[0].ids, replies[1].ids] == [reply.ids for reply in expected]

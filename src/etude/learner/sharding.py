@@ -99,6 +99,12 @@ def _shard_layers(
     return Policy(model, masters, root)
 
 
+def check_fsdp(device: torch.device, dtype: torch.dtype) -> None:
+    """Etude relies on two things that FSDP2 does not promise, so each run tries them first."""
+    require_gradients_in_place(device, dtype)
+    require_own_rounding(device, dtype)
+
+
 @torch.no_grad()
 def require_own_rounding(device: torch.device, dtype: torch.dtype) -> None:
     """If FSDP2 ignored `round_when_gathered`, the learner would not have the sampler's weights."""

@@ -111,7 +111,7 @@ def _query_gradient(
     out: tl.tensor_descriptor,
     d_out: tl.tensor_descriptor,
     log_masses: tl.tensor,
-    baselines: tl.tensor,
+    deltas: tl.tensor,
     d_queries: tl.tensor,
     tokens: int,
     prefix: int,
@@ -125,13 +125,13 @@ def _query_gradient(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Also leaves each row's `out . d_out` in `baselines`, for `_key_value_gradient`."""
+    """Also leaves each row's `out . d_out` in `deltas`, for `_key_value_gradient`."""
     head, block = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
     rows = block * QUERIES + tl.arange(0, QUERIES)
     query = queries.load([block * QUERIES, head * WIDTH])
     mean, d_mean = out.load([block * QUERIES, head * WIDTH]), d_out.load([block * QUERIES, head * WIDTH])
-    baseline = tl.sum(mean.to(tl.float32) * d_mean.to(tl.float32), 1)
-    tl.store(baselines + head * padded_tokens + rows, baseline)
+    delta = tl.sum(mean.to(tl.float32) * d_mean.to(tl.float32), 1)
+    tl.store(deltas + head * padded_tokens + rows, delta)
     log_mass = tl.load(log_masses + head * padded_tokens + rows)
     d_query = tl.zeros([QUERIES, WIDTH], tl.float32)
     for MASKED in tl.static_range(2):
@@ -149,7 +149,7 @@ def _query_gradient(
                 logs = _hide(
                     logs, prefix + rows[:, None], columns[None, :], ends, positions, lookahead, WINDOW
                 )
-            d_scores = softmax.through_cap(tl.exp2(logs) * (d_weights - baseline[:, None]), scores, SOFTCAP)
+            d_scores = softmax.through_cap(tl.exp2(logs) * (d_weights - delta[:, None]), scores, SOFTCAP)
             d_query = tl.dot(d_scores.to(key.dtype), key, d_query)
     _store_rows(d_queries + head * WIDTH, rows, HEADS * WIDTH, tokens, d_query * scale, WIDTH)
 
@@ -165,7 +165,7 @@ def _key_value_gradient(
     items: tl.tensor,
     d_out: tl.tensor_descriptor,
     log_masses: tl.tensor,
-    baselines: tl.tensor,
+    deltas: tl.tensor,
     d_keys: tl.tensor,
     d_values: tl.tensor,
     parts: tl.tensor,
@@ -202,7 +202,7 @@ def _key_value_gradient(
             query = queries.load([query_block * QUERIES, head * WIDTH])
             d_mean = d_out.load([query_block * QUERIES, head * WIDTH])
             log_mass = tl.load(log_masses + head * padded_tokens + rows)
-            baseline = tl.load(baselines + head * padded_tokens + rows)
+            delta = tl.load(deltas + head * padded_tokens + rows)
             scores = softmax.scores(tl.dot(key, tl.trans(query)), scale, SOFTCAP)
             logs = scores - log_mass[None, :]
             if MASKED:
@@ -211,7 +211,7 @@ def _key_value_gradient(
                 )
             weights = tl.exp2(logs)
             d_value = tl.dot(weights.to(d_mean.dtype), d_mean, d_value)
-            d_scores = weights * (tl.dot(value, tl.trans(d_mean)) - baseline[None, :])
+            d_scores = weights * (tl.dot(value, tl.trans(d_mean)) - delta[None, :])
             d_key = tl.dot(softmax.through_cap(d_scores, scores, SOFTCAP).to(query.dtype), query, d_key)
     if part < 0:
         _store_rows(d_keys + kv_head * WIDTH, columns, HEADS // GROUP * WIDTH, count, d_key * scale, WIDTH)
@@ -266,7 +266,7 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, sinks, out, log_masses = ctx.saved_tensors
         (tokens, heads, _), d_out = out.shape, _aligned(d_out)
-        baselines, d_queries = torch.zeros_like(log_masses), torch.empty_like(out)
+        deltas, d_queries = torch.zeros_like(log_masses), torch.empty_like(out)
 
         tiles = ctx.tree.tiles[1]
         query_blocks, *out_blocks = _in_blocks(tiles.queries, queries, out, d_out)
@@ -277,7 +277,7 @@ class _Attend(torch.autograd.Function):
             *out_blocks,
         )
         _query_gradient[heads, triton.cdiv(tokens, tiles.queries)](
-            *inputs, log_masses, baselines, d_queries, *ctx.constants, **tiles.options
+            *inputs, log_masses, deltas, d_queries, *ctx.constants, **tiles.options
         )
 
         tiles = ctx.tree.tiles[2]
@@ -288,7 +288,7 @@ class _Attend(torch.autograd.Function):
         query_blocks, d_out_blocks = _in_blocks(tiles.queries, queries, d_out)
         inputs = (query_blocks, *_in_blocks(tiles.keys, keys, values), *nodes, items, d_out_blocks)
         _key_value_gradient[keys.shape[1], len(items)](
-            *inputs, log_masses, baselines, *d_blocks, parts, *ctx.constants, **tiles.options
+            *inputs, log_masses, deltas, *d_blocks, parts, *ctx.constants, **tiles.options
         )
         if len(owners):
             sums = parts.new_zeros(len(split_blocks), 2, *block_shape).index_add_(0, owners, parts)
@@ -297,7 +297,7 @@ class _Attend(torch.autograd.Function):
         d_sinks = None
         if sinks is not None:  # a sink is a key whose value is zero
             shares = (sinks.float()[:, None] * softmax.LOG2_E.value - log_masses[:, :tokens]).exp2()
-            d_sinks = -(shares * baselines[:, :tokens]).sum(1)
+            d_sinks = -(shares * deltas[:, :tokens]).sum(1)
         return d_queries, d_keys, d_values, d_sinks, None, None
 
 

@@ -12,7 +12,7 @@ from etude.learner.micro_batch import (
     measure_pass,
 )
 from etude.learner.network import Network, TrainedNetwork
-from etude.learner.sharding import load_shard, require_gradients_in_place, require_own_rounding
+from etude.learner.sharding import check_fsdp, load_shard
 from etude.model.decoder import Decoder
 from etude.model.device import free_memory
 from etude.model.lazy_model import LazyModel, open_model
@@ -27,8 +27,7 @@ from etude.runtime.model_process.trial import ModelPath
 class ShardLoader(Loader):
     def load(self) -> Parts:
         request, setup = self._request, self._plan.setup
-        require_gradients_in_place(self._device, self._dtype)
-        require_own_rounding(self._device, self._dtype)
+        check_fsdp(self._device, self._dtype)
         policy, path, limits = self._load_and_try(
             lambda: self._open(request.first_weights, trainable=True),
             gathering_bytes(setup.model, self._dtype, trains_all=not request.lora),

@@ -86,10 +86,9 @@ class WholeLoader(Loader):
 
     def _trained(self, model: Model, like: Decoder | None) -> TrainedNetwork:
         if sharded := self._plan.setup.sharded:
-            from etude.learner.sharding import require_gradients_in_place, require_own_rounding, shard
+            from etude.learner.sharding import check_fsdp, shard
 
-            require_gradients_in_place(self._device, self._dtype)
-            require_own_rounding(self._device, self._dtype)
+            check_fsdp(self._device, self._dtype)
             policy = replace(shard(model, self._device, self._dtype), state_on_host=self._plan.state_on_host)
         else:
             policy = self._place(model, trainable=True)

@@ -47,7 +47,7 @@ class Sequence:
     ahead: int = 0  # its next tokens that are on the device, in passes that the host has not waited for
     ahead_row: int = 0  # where those are
     # Likewise with drafts: its row in such passes, and how many of that row's tokens it has taken.
-    drafted: tuple[int, int] | None = None
+    ahead_with_drafts: tuple[int, int] | None = None
     images: PlacedImages = field(default_factory=list)
 
     # With recurrent layers:

@@ -76,7 +76,7 @@ class Drafts:
             [
                 *with_context(one.tokens, len(one.tokens), len(one.tokens)),
                 *(one.computed, one.next_seed, group_key(one)),
-                *(one.drafted or (0, MAX_GAIN)),  # else as if it had taken all of some row's tokens
+                *(one.ahead_with_drafts or (0, MAX_GAIN)),  # else as if it had taken all of some row's tokens
             ]
             for one in sequences
         ]

@@ -251,7 +251,7 @@ class KernelRunner:
         if (work, size) not in self._graphs:  # capturing runs the work, on padding
             drafts.clear()
             for sequence in sequences:
-                sequence.drafted = None
+                sequence.ahead_with_drafts = None
         replay = self._graph(work, size)
         plan = self._load_plans(spans, size * width, _DRAFT_TILE, PASSES_AHEAD + steps)
         drafts.load(sequences, plan.slots, width)
@@ -265,7 +265,7 @@ class KernelRunner:
             replay()
         gains = wait()
         for row, (sequence, gain) in enumerate(zip(sequences, gains, strict=True)):
-            sequence.drafted = (row, len(gain.tokens)) if unawaited else None
+            sequence.ahead_with_drafts = (row, len(gain.tokens)) if unawaited else None
         return gains
 
     def batch_size(self, sequences: int) -> int:

@@ -59,7 +59,9 @@ def choose_limits(decoder: Decoder, max_context: int) -> SchedulerLimits:
 
 
 def _passes_ahead(sequences: Collection[Sequence]) -> int:
-    return max((PASSES_AHEAD if sequence.drafted else sequence.ahead for sequence in sequences), default=0)
+    return max(
+        (PASSES_AHEAD if sequence.ahead_with_drafts else sequence.ahead for sequence in sequences), default=0
+    )
 
 
 class PagedSampler(EmbeddedSampler):
@@ -177,7 +179,7 @@ class PagedSampler(EmbeddedSampler):
 
     def _decode(self, steps: int) -> list[Sequence]:
         for sequence in self.scheduler.running:  # those tokens are simply drawn again
-            sequence.drafted = None
+            sequence.ahead_with_drafts = None
         spans = self.scheduler.schedule_decode(steps)
         self._zero_new_pages()
         return self._take(spans, self._runner.decode(spans, steps))

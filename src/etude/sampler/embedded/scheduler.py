@@ -153,7 +153,7 @@ class Scheduler:
             yield sequence
 
     def _release(self, sequence: Sequence) -> None:
-        sequence.ahead, sequence.drafted = 0, None
+        sequence.ahead, sequence.ahead_with_drafts = 0, None
         self._pool.release(sequence)
         if self._states:
             self._states.release(sequence)
