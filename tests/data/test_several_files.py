@@ -11,7 +11,7 @@ from etude.store.identity import fingerprint_rows
 
 TASKS = [{"q": "é"}, {"q": "b"}]
 LINES = "".join(json.dumps(task) + "\n" for task in TASKS)
-PACKED = gzip.compress(LINES.encode())
+PACKED = gzip.compress(LINES.encode(), mtime=0)  # it is in test ids, which all workers must agree on
 
 
 def write(path, text):
