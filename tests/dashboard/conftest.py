@@ -14,18 +14,20 @@ def run_dir(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def chromium():
-    """Not for the whole session: Playwright holds this thread's event loop."""
+def window():
+    """Tests share it, since it costs three tabs. Not for the session: Playwright holds the event loop."""
     if not CHROMIUM:
         pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
-        yield launch(playwright)
+        window = launch(playwright).new_context(viewport={"width": 1400, "height": 900}, has_touch=True)
+        window.new_page()  # or it would close with each test's tab
+        yield window
 
 
 @pytest.fixture
-def page(chromium):
+def page(window):
     """A test fails if the page raises, or prints anything but that a request found no server."""
-    page = chromium.new_page(viewport={"width": 1400, "height": 900}, has_touch=True)
+    page = window.new_page()
     problems = []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: "net::ERR_" in message.text or problems.append(message.text))
