@@ -307,10 +307,34 @@ def test_tokens_can_be_shaded_by_the_teachers_signal(page, show, tmp_path):
     path = run_of(tmp_path, saying("Which?", reply="No", teacher_log_ratios=[2.0, -0.5]))
     RunFolder(path).metrics.append({"step": 1, "teacher_kl": 0.75})
     visit(page, show(path), view="episodes")
-    expect(page.locator(".call > summary")).to_contain_text("KL to the teacher 0.75")
+    expect(page.locator(".call > summary")).to_contain_text("teacher's signal \N{MINUS SIGN}0.75")
     page.get_by_label("Tokens").select_option("teacher")
     expect(page.locator(".discouraged")).to_have_text("N")
     expect(page.locator(".encouraged")).to_have_attribute("title", "Probability 25%; teacher's signal +0.5")
+
+
+def test_an_advantage_of_zero_is_trained_only_by_a_teacher(page, show, tmp_path):
+    groups = saying("Which?", reply="No", teacher_log_ratios=[2.0, -0.5]), saying("Which?", reply="No")
+    for (episode,) in groups:
+        episode.advantage = episode.calls[0].advantage = 0.0
+    taught, alone = (run_of(tmp_path / name, group) for name, group in zip("ab", groups, strict=True))
+    RunFolder(taught).metrics.append({"step": 1, "teacher_kl": 0.75})
+    visit(page, show(taught), view="episodes", tokens="teacher")
+    expect(page.locator(".episode .badge")).to_have_text([re.compile("^teacher's signal")])
+    expect(page.locator(".reply.trained .discouraged")).to_have_text("N")
+
+    page.goto("about:blank")  # a report is written to the same address
+    visit(page, show(alone), view="episodes", tokens="teacher")
+    expect(page.locator(".episode .badge")).to_have_text(["advantage 0"] * 2)
+    expect(page.locator(".reply:not(.trained) .token:not(.encouraged, .discouraged)")).to_have_count(2)
+    expect(page.get_by_label("Tokens").locator("option:checked")).to_have_text("By surprise")
+
+
+def test_a_match_below_the_window_is_scrolled_to(page, show, tmp_path):
+    group = saying(*(f"Message {number}" for number in range(40)), "The needle", "The end")
+    visit(page, show(run_of(tmp_path, group)), view="episodes", text="needle")
+    expect(page.locator(".message mark")).to_be_in_viewport()
+    expect(page.get_by_label("Text", exact=True)).to_be_in_viewport()
 
 
 @pytest.mark.parametrize("metric", ["teacher_kl", "value_loss"])

@@ -32,6 +32,8 @@ def titles(metrics, validations=()):
         (steps(episodes_without_calls=[3] + [0] * 5), []),
         (steps(no_signal_share=[1] * 20 + [0.5] * 3), []),
         (steps(entropy=[0.8] * 5 + [None, 0.4] + [0.05] * 5), ["Entropy collapse"]),
+        (steps(entropy=[0.8] * 5 + [0.05] * 5, teacher_kl=[0.3] * 10), []),
+        (steps(entropy=[0.8] * 5 + [0.05] * 5, teacher_kl=[None] * 10), ["Entropy collapse"]),
         (steps(entropy=[0.08] * 5 + [0.05] * 5), []),
         (steps(entropy=[5.0] * 5 + [0.5] * 5), []),
         (steps(entropy=[0.8] * 9 + [0.0]), []),

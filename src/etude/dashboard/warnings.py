@@ -73,7 +73,7 @@ def _no_signal(metrics: list[Row], train: Row) -> RunWarning | None:
 
 def _entropy_collapse(metrics: list[Row], train: Row) -> RunWarning | None:
     entropy = _values(metrics, "entropy")
-    if len(entropy) < 2 * _RECENT:
+    if len(entropy) < 2 * _RECENT or _values(metrics[-1:], "teacher_kl"):  # a student takes on its teacher's
         return None
     first, now = statistics.fmean(entropy[:_RECENT]), statistics.fmean(entropy[-_RECENT:])
     if now >= min(first * _COLLAPSED_SHARE, _COLLAPSED_NATS):

@@ -1,4 +1,5 @@
 // The episode browser: filters, a list of groups, and the open group.
+import { scrollToFirstMatch } from "./columns.js";
 import { choice, entry, stepThroughLinks } from "./controls.js";
 import { el, emptyNote, fill, loadingInto } from "./dom.js";
 import { asCount, asExact, asMoment, asNumber, byValue, counted, formatFor, meanReward } from "./format.js";
@@ -147,7 +148,7 @@ export function browserView(source) {
   const [controls, tokens] = [filterControls(), tokensChoice()];
   const list = el("nav.card.list", { "aria-label": "Groups", onkeydown: stepThroughLinks });
   const detail = el("div.opened");
-  const [loadList, loadDetail] = [list, detail].map(loadingInto);
+  const [loadList, loadDetail] = [loadingInto(list), loadingInto(detail, scrollToFirstMatch)];
   let listed = {}; // what the list answers, its first group, and whether it has been whole
   let runs;
 

@@ -1,22 +1,26 @@
 // One model call: what it was sent, and what it said.
 import { replyText } from "./divergence.js";
 import { el } from "./dom.js";
-import { asCount, asExact, asNumber, asShare, asSigned, asText, counted, mean, total } from "./format.js";
+import { asCount, asExact, asShare, asSigned, asText, counted, mean, total } from "./format.js";
 import { labelled, messageParts, repeatedMessages, toolCall } from "./messages.js";
 import { messageMentions, patternOf } from "./search.js";
 import { readState } from "./state.js";
 import { LONG, textBlock, textLine } from "./text.js";
 
 const EXCERPT = /^.{0,140}/su;
+const NO_TOKENIZER =
+  "One square for each token. Their text needs the model's tokenizer.json on this machine.";
 
 export const showsTokens = () => readState().tokens !== "off";
+
+export const hasTeacher = (call) => call.teacher_log_ratios?.length > 0;
 
 /** The tokens from `first` up to `last` are one character or more. */
 function tokenElement({ logprobs, teacher_log_ratios }, first, last, content) {
   const probability = Math.exp(total(logprobs.slice(first, last)));
   const signal = teacher_log_ratios?.length ? -total(teacher_log_ratios.slice(first, last)) : null;
   const title = `Probability ${asShare(probability)}${signal == null ? "" : `; teacher's signal ${asSigned(signal)}`}`;
-  if (readState().tokens !== "teacher")
+  if (signal == null || readState().tokens !== "teacher")
     return el("span.token", { "--shade": (1 - probability).toFixed(2), title }, content);
   const shade = (1 - Math.exp(-Math.abs(signal))).toFixed(2);
   return el(`span.token.${signal < 0 ? "discouraged" : "encouraged"}`, { "--shade": shade, title }, content);
@@ -33,7 +37,7 @@ function tokenSpans(call) {
 }
 
 function replyParts(call, differsAt = -1) {
-  const kind = call.advantage == null ? "reply" : "reply.trained";
+  const kind = call.advantage || hasTeacher(call) ? "reply.trained" : "reply";
   const [text, byToken] = [replyText(call, showsTokens()), showsTokens() && call.tokens];
   const spans = byToken ? tokenSpans(call) : [];
   const block = (from, to, limits) =>
@@ -52,7 +56,7 @@ function replyParts(call, differsAt = -1) {
       kind,
       "reply",
       block(answerAt, text.length, LONG),
-      showsTokens() && !byToken && el("div.strip", {}, squares()),
+      showsTokens() && !byToken && el("div.strip", { title: NO_TOKENIZER }, squares()),
     ),
     (call.tool_calls ?? []).map(toolCall),
   ];
@@ -64,6 +68,12 @@ export const advantageBadge = (advantage, label = "advantage") =>
     { title: asExact(advantage) },
     `${label} ${asSigned(advantage)}`,
   );
+
+/** With no advantage a call is usually skipped, or learns from its teacher alone. */
+function trainingBadge(call) {
+  if (call.advantage == null) return el("span.badge", {}, "not trained");
+  return call.advantage ? advantageBadge(call.advantage, "trained") : !hasTeacher(call) && advantageBadge(0);
+}
 
 /** Its content is made when it first opens. */
 function disclosure(selector, summary, content, attributes) {
@@ -102,8 +112,6 @@ function callBody(call, earlier, divergence) {
 /** `divergence` is given if it lies in this call. */
 export function callCard(episode, index, divergence, open, onclick) {
   const call = episode.calls[index];
-  const trained =
-    call.advantage != null ? advantageBadge(call.advantage, "trained") : el("span.badge", {}, "not trained");
   const [first] = call.tool_calls ?? [];
   const excerpt = first?.function
     ? `${first.function.name} ${first.function.arguments}`
@@ -113,9 +121,8 @@ export function callCard(episode, index, divergence, open, onclick) {
     { onclick },
     el("h4", {}, el("span.ordinal", {}, index + 1), call.role),
     el("span.excerpt", {}, textLine(excerpt.match(EXCERPT)[0])),
-    episode.split === "train" && trained,
-    call.teacher_log_ratios?.length > 0 &&
-      el("span.badge", {}, `KL to the teacher ${asNumber(mean(call.teacher_log_ratios))}`),
+    episode.split === "train" && trainingBadge(call),
+    hasTeacher(call) && advantageBadge(-mean(call.teacher_log_ratios), "teacher's signal"),
     Boolean(call.reward) &&
       el("span.badge", { title: asExact(call.reward) }, `reward ${asSigned(call.reward)}`),
     call.finish_reason === "length" && el("span.badge.caution", {}, "cut off"),

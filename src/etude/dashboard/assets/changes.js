@@ -74,7 +74,7 @@ export function changesView(source) {
   const [tally, tokens] = [el("p.tally"), tokensChoice()];
   const list = el("nav.card.list", { "aria-label": "Validation tasks", onkeydown: stepThroughLinks });
   const detail = el("div.opened");
-  const [loadList, loadDetail] = [list, detail].map(loadingInto);
+  const [loadList, loadDetail] = [loadingInto(list), loadingInto(detail)];
   const content = el(
     "div.browser",
     {},

@@ -1,5 +1,5 @@
 // Episodes side by side, from where they part. A call opens and closes in all of them together.
-import { advantageBadge, callCard, showsTokens } from "./call.js";
+import { advantageBadge, callCard, hasTeacher, showsTokens } from "./call.js";
 import { findDivergence } from "./divergence.js";
 import { el, fill } from "./dom.js";
 import { asExact, asNumber, counted } from "./format.js";
@@ -16,10 +16,12 @@ function resultOf(episode) {
   const numbers = [...Object.entries(episode.scores ?? {}), ...Object.entries(episode.role_rewards ?? {})];
   const fact = ([name, value]) =>
     el("span", { title: asExact(value) }, `${name} `, el("b", {}, asNumber(value)));
+  // Beside a teacher, an advantage of 0 would suggest that nothing is learned.
+  const hasAdvantage = episode.advantage === 0 ? !episode.calls.some(hasTeacher) : episode.advantage != null;
   return el(
     "section.result",
     {},
-    episode.advantage != null && el("p.facts", {}, advantageBadge(episode.advantage)),
+    hasAdvantage && el("p.facts", {}, advantageBadge(episode.advantage)),
     episode.error && labelled("error", "error", textBlock(episode.error)),
     episode.answer != null && labelled("answer", "answer", valueParts(episode.answer)),
     episode.dropped && el("p.facts", {}, `Not trained: ${episode.dropped}`),
@@ -39,6 +41,15 @@ function callsToOpen(episodes, indices, from) {
       ? indices.slice(from)
       : [from, ...episodes.map(({ calls }) => calls.length - 1)];
   return [...usual.filter((index) => index >= from), ...matches.slice(0, MOST_MATCHES_OPEN)];
+}
+
+/** Only the columns scroll. If the page did, the search box would move while someone types in it. */
+export function scrollToFirstMatch(opened) {
+  const mark = opened.querySelector(".columns .text mark");
+  if (!mark) return;
+  const grid = mark.closest(".columns");
+  const [place, view] = [mark, grid].map((node) => node.getBoundingClientRect());
+  if (place.bottom > view.bottom) grid.scrollTop += place.top - view.top - view.height / 2;
 }
 
 /** Each column has an `episode` and its `header`. */

@@ -51,7 +51,7 @@ export const emptyNote = (title, text) =>
   el("div.empty", {}, el("strong", {}, title), text && el("p", {}, text));
 
 /** A place whose content is loaded. Asking for the same key again does nothing, and a new key cancels the old. */
-export function loadingInto(node) {
+export function loadingInto(node, onFilled) {
   let shownKey, loading;
   return async (key, load) => {
     if (JSON.stringify(key) === shownKey) return;
@@ -66,5 +66,6 @@ export function loadingInto(node) {
     if (signal.aborted) return;
     fill(node, content);
     node.removeAttribute("aria-busy");
+    onFilled?.(node);
   };
 }

@@ -123,12 +123,12 @@ export const groupViewState = () => ["pick", "pin", "tokens", "text"].map((name)
 
 export function tokensChoice() {
   const control = choice("Tokens", "tokens", null, { replace: true });
-  const sync = (run) =>
-    control.sync(readState().tokens ?? "", [
-      ["", "By surprise"],
-      ...(run.metrics.teacher_kl ? [["teacher", "By teacher"]] : []),
-      ["off", "Plain"],
-    ]);
+  function sync(run) {
+    const { tokens = "" } = readState();
+    const byTeacher = run.metrics.teacher_kl ? [["teacher", "By teacher"]] : [];
+    const shown = tokens === "teacher" && !byTeacher.length ? "" : tokens;
+    control.sync(shown, [["", "By surprise"], ...byTeacher, ["off", "Plain"]]);
+  }
   return Object.assign(el("div.shading", {}, control), { sync });
 }
 
