@@ -22,7 +22,7 @@ OVERRIDDEN_HEADER = "X-Etude-Overridden"
 UNMET_HEADER = "X-Etude-Unmet"
 UNENFORCED_HEADER = "X-Etude-Unenforced"
 _WARNINGS = {
-    OVERRIDDEN_HEADER: "The agent's %s is overridden or has no effect. docs/gateway.md says why.",
+    OVERRIDDEN_HEADER: "The agent's %s is overridden or has no effect. The config decides how Etude samples.",
     UNMET_HEADER: "A reply was cut short before it met the agent's %s. A higher token limit may help.",
     UNENFORCED_HEADER: "The agent's %s cannot be enforced while sampling, and is left to the model.",
 }

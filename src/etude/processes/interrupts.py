@@ -34,7 +34,7 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
 
     def cancel() -> None:
         task.cancel()
-        logger.info("Stopping. Press Ctrl-C again to exit at once, without saving.")
+        logger.info("Stopping. Press Ctrl-C again to exit at once, and skip any save.")
 
     with (
         _on_interrupt(lambda: loop.call_soon_threadsafe(cancel)),
