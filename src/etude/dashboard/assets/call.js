@@ -16,9 +16,9 @@ export const showsTokens = () => readState().tokens !== "off";
 export const hasTeacher = (call) => call.teacher_log_ratios?.length > 0;
 
 /** The tokens from `first` up to `last` are one character or more. */
-function tokenElement({ logprobs, teacher_log_ratios }, first, last, content) {
-  const probability = Math.exp(total(logprobs.slice(first, last)));
-  const signal = teacher_log_ratios?.length ? -total(teacher_log_ratios.slice(first, last)) : null;
+function tokenElement(call, first, last, content) {
+  const probability = Math.exp(total(call.logprobs.slice(first, last)));
+  const signal = hasTeacher(call) ? -total(call.teacher_log_ratios.slice(first, last)) : null;
   const title = `Probability ${asShare(probability)}${signal == null ? "" : `; teacher's signal ${asSigned(signal)}`}`;
   if (signal == null || readState().tokens !== "teacher")
     return el("span.token", { "--shade": (1 - probability).toFixed(2), title }, content);
